@@ -1,0 +1,81 @@
+"""Argument checks that raise on concrete values and return a mask on traced ones."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def default_float() -> np.dtype:
+    """float32, or float64 when JAX has it enabled."""
+    return jnp.result_type(float)
+
+
+def numbers(name: str, value: Any) -> Any:
+    """`value` as an array of real numbers: NumPy's unless it is traced, so that it can be checked in jit."""
+    try:
+        array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a number or an array of numbers, but got {value!r}.") from error
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise TypeError(f"{name} must be a real number or an array of them, but got {value!r}.")
+    return array
+
+
+def floats(name: str, value: Any) -> Array:
+    """`value` as a JAX array of the default float type. Unlike `numbers`, it leaves data on its device."""
+    if not isinstance(value, jax.Array) or jnp.iscomplexobj(value):
+        value = numbers(name, value)
+    return jnp.asarray(value, default_float())
+
+
+def scalar(name: str, value: Any) -> Any:
+    array = numbers(name, value)
+    if array.shape:
+        raise ValueError(f"{name} must be a single number, but got shape {array.shape}.")
+    return array
+
+
+def require(holds: Any, name: str, value: Any, expected: str) -> Any:
+    """Raise if `holds` is known to be false anywhere; else return it, for the caller to act on if traced."""
+    if not is_traced(holds) and not np.all(holds):
+        offender = np.broadcast_to(value, np.shape(holds))[~np.asarray(holds)][0]
+        raise ValueError(f"{name} must be {expected}, but got {offender}.")
+    return holds
+
+
+def poison(valid: Any, value: Any) -> Any:
+    """NaN where a traced check failed."""
+    return jnp.where(valid, value, jnp.nan) if is_traced(valid) else value
+
+
+def finite(name: str, value: Any) -> Any:
+    """`value` in the default float type, checked to be finite there."""
+    with np.errstate(over="ignore"):
+        array = numbers(name, value).astype(default_float())
+    return poison(require(abs(array) < np.inf, name, value, f"finite in {array.dtype}"), array)
+
+
+def setting(
+    name: str,
+    value: Any,
+    *,
+    above: float | None = None,
+    at_least: float | None = None,
+    below: float | None = None,
+) -> Any:
+    """A finite scalar within the given limits, or NaN if it is traced and outside them."""
+    array = finite(name, scalar(name, value))
+    if above is not None:
+        array = poison(require(array > above, name, value, f"above {above}"), array)
+    if at_least is not None:
+        array = poison(require(array >= at_least, name, value, f"at least {at_least}"), array)
+    if below is not None:
+        array = poison(require(array < below, name, value, f"below {below}"), array)
+    return array

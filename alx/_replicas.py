@@ -1,0 +1,72 @@
+"""Reductions across replicas. Each does nothing when `axis_name` is None."""
+
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+T = TypeVar("T")
+AxisName = Hashable | tuple[Hashable, ...] | None
+
+
+def axes(axis_name: AxisName) -> frozenset[Hashable]:
+    if axis_name is None:
+        return frozenset()
+    return frozenset(axis_name if isinstance(axis_name, tuple) else [axis_name])
+
+
+def count(axis_name: AxisName) -> int:
+    """The number of replicas."""
+    if axis_name is None:
+        return 1
+    try:
+        return lax.axis_size(axis_name)
+    except NameError as error:
+        raise NameError(
+            f"axis_name={axis_name!r} is not an axis of an enclosing pmap, vmap or shard_map. "
+            "On one device, or under jit with a sharded batch, leave axis_name out."
+        ) from error
+
+
+def mean(tree: T, axis_name: AxisName) -> T:
+    if axis_name is None:
+        return tree
+    count(axis_name)
+    return lax.pmean(tree, axis_name)
+
+
+def total(tree: T, axis_name: AxisName) -> T:
+    """Sum small arrays over replicas, in one collective per dtype however many there are."""
+    if axis_name is None:
+        return tree
+    count(axis_name)
+    leaves, structure = jax.tree.flatten(tree)
+    summed: dict[int, Any] = {}
+    for dtype in dict.fromkeys(leaf.dtype for leaf in leaves):
+        flat, unravel = ravel_pytree({i: leaf for i, leaf in enumerate(leaves) if leaf.dtype == dtype})
+        summed |= unravel(lax.psum(flat, axis_name))
+    return structure.unflatten([summed[i] for i in range(len(leaves))])
+
+
+def in_own_slot(rows: Array, axis_name: AxisName) -> Array:
+    """Pad `rows` with zeros so that the `total` is the concatenation of every replica's rows.
+
+    Unlike `lax.all_gather`, the sum is typed as replicated and shares a collective with the rest.
+    """
+    slots = jnp.arange(count(axis_name), dtype=jnp.int32).reshape(-1, *[1] * rows.ndim)
+    return jnp.where(slots == lax.axis_index(axis_name), rows[None], 0).reshape(-1, *rows.shape[1:])
+
+
+def sharding_of(array: Array) -> jax.NamedSharding | None:
+    """The sharding in the type of `array`, if an explicit mesh axis splits it."""
+    sharding = jax.typeof(array).sharding
+    return sharding if any(sharding.spec) else None
+
+
+def unsharded(array: Array) -> Array:
+    """A small array, whole on every device, so that it can be sorted or joined under explicit sharding."""
+    sharding = sharding_of(array)
+    return array if sharding is None else jax.sharding.reshard(array, sharding.update(spec=jax.P()))

@@ -1,0 +1,63 @@
+"""Pytree helpers that Optax does not have."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+T = TypeVar("T")
+PyTree = Any
+
+
+def all_finite(tree: PyTree) -> Array:
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)]
+    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in leaves], bool))
+
+
+def select(condition: Array, new: T, old: T) -> T:
+    """`new` where `condition` holds, else `old`, always in the dtypes of `old`."""
+    return jax.tree.map(lambda n, o: jnp.where(condition, jnp.asarray(n, jnp.result_type(o)), o), new, old)
+
+
+def copy(tree: T) -> T:
+    """Strongly typed leaves in buffers of their own: safe to donate, and traced once."""
+    return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), tree)
+
+
+def pack(record: Sequence[Array]) -> Array:
+    """The fields of a record on the last axis of one array. Every leaf adds dispatch time to a step."""
+    return jnp.stack(record, axis=-1)
+
+
+def unpack(record_type: Callable[..., T], packed: Any) -> T:
+    return record_type(*(packed[..., i] for i in range(packed.shape[-1])))
+
+
+def map_alike(function: Callable[..., T], calls: Sequence[tuple[PyTree, ...]]) -> list[T]:
+    """`[function(*call) for call in calls]`, with one vmapped call for all that share structure and shapes."""
+    groups: dict[Any, list[int]] = {}
+    for position, call in enumerate(calls):
+        leaves, structure = jax.tree.flatten(call)
+        groups.setdefault((structure, *map(jnp.shape, leaves)), []).append(position)
+    results: dict[int, T] = {}
+    for first, *rest in groups.values():
+        if not rest:
+            results[first] = function(*calls[first])
+            continue
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(calls[i] for i in (first, *rest)))
+        leaves, structure = jax.tree.flatten(jax.vmap(function)(*stacked))
+        members = zip(*map(jnp.unstack, leaves), strict=True)
+        results |= zip((first, *rest), map(structure.unflatten, members), strict=True)
+    return [results[position] for position in range(len(calls))]
+
+
+def nodes(tree: PyTree, kind: type[T]) -> list[tuple[tuple[Any, ...], T]]:
+    """The outermost nodes of type `kind` in `tree`, with their paths."""
+    found = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [(path, node) for path, node in found if isinstance(node, kind)]
+
+
+def name_of(path: Sequence[Any]) -> str:
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")

@@ -1,0 +1,41 @@
+"""What the Optax wrappers `constrained` and `projected` share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from alx._trees import PyTree
+
+
+class AddsGradient(optax.GradientTransformationExtraArgs):
+    """A wrapper that adds to the gradient, and so has to run before any projection of it.
+
+    `around(wrap)` is the same wrapper with `wrap` applied to its inner optimizer.
+    """
+
+    around: Callable[[Callable[[Any], Any]], optax.GradientTransformationExtraArgs]
+
+
+def inner_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"optimizer must be an Optax transformation such as optax.adam(1e-3), but got {optimizer!r}.")
+    return optax.with_extra_args_support(optimizer)
+
+
+def check_function(name: str, function: Any) -> None:
+    if not callable(function):
+        raise TypeError(f"{name} must be a function of (params, *constraint_args), but got {function!r}.")
+
+
+def constraint_args(params: PyTree, extra_args: dict[str, Any]) -> tuple[Any, ...]:
+    """Check what an update was given, and return the constraint's arguments after `params`."""
+    if params is None:
+        raise ValueError("params is None, but the constraint needs it: call update(grads, opt_state, params).")
+    args = extra_args.get("constraint_args", ())
+    if type(args) not in (tuple, list):
+        raise TypeError(
+            f"constraint_args must be a tuple, but got a {type(args).__name__}. "
+            "For one argument write constraint_args=(batch,)."
+        )
+    return tuple(args)

@@ -1,0 +1,9 @@
+"""Dual rules: how a multiplier answers the violations it is shown."""
+
+from alx.methods.ascent import lagrangian
+from alx.methods.augmented import phr
+from alx.methods.classic import rectified
+from alx.methods.control import pid
+from alx.methods.protocol import Feedback, Method
+
+__all__ = ["Feedback", "Method", "lagrangian", "phr", "pid", "rectified"]

@@ -1,0 +1,89 @@
+"""What a dual rule has to provide."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from alx import _checks
+from alx._trees import PyTree
+
+
+class Feedback(NamedTuple):
+    """What a method is told when a window closes. Every array is a scalar.
+
+    Attributes:
+        violation: The window's mean violation.
+        loss: The latest `loss` given to `observe`, or NaN.
+        updates: How many updates this multiplier has had before this one.
+        floor: The least multiplier allowed: 0 for an inequality.
+        ceiling: The greatest multiplier allowed.
+        equality: Whether the constraint is an equality, as a Python bool.
+    """
+
+    violation: Array
+    loss: Array
+    updates: Array
+    floor: Array
+    ceiling: Array
+    equality: bool
+
+    def clip(self, multiplier: Array) -> Array:
+        """The nearest allowed multiplier."""
+        return jnp.clip(multiplier, self.floor, self.ceiling)
+
+
+class Method(struct.PyTreeNode, kw_only=True):
+    """A dual rule. Subclass it, declare settings as fields, and write `update`.
+
+    A method is written for one scalar constraint. alx maps it over arrays, sides and indexed rows, keeps
+    the window, clips the multiplier, and drops an update that is not finite. Numeric fields are leaves of
+    the state; declare any other with `flax.struct.field(pytree_node=False)`.
+
+    Attributes:
+        update_examples: The cadence when `observe` is given none: 1 updates at every observation, 0 never.
+        max_multiplier: A cap on |λ|, or None.
+
+    Example:
+        >>> class SignAscent(alx.methods.Method):
+        ...     step: float = 0.25
+        ...     def update(self, multiplier, memory, feedback):
+        ...         return multiplier + self.step * jnp.sign(feedback.violation), memory
+        >>> dual, _ = alx.observe(alx.at_most(1.0, method=SignAscent()), 3.0)
+        >>> float(dual.multiplier)
+        0.25
+    """
+
+    update_examples: int = struct.field(pytree_node=False, default=1)
+    max_multiplier: Array | None = None
+
+    def init(self, multiplier: Array, equality: bool) -> PyTree:
+        """The memory that the method keeps for a constraint that starts at `multiplier`."""
+        return None
+
+    def penalty(self, multiplier: Array, memory: PyTree, violation: Array, equality: bool) -> Array:
+        """The term to add to the loss. The default, λ·v, has a slope that this batch's noise cannot bias."""
+        return multiplier * violation
+
+    def admit(self, violation: Array) -> Array:
+        """What enters the window when `violation` is observed."""
+        return violation
+
+    def update(self, multiplier: Array, memory: PyTree, feedback: Feedback) -> tuple[Array, PyTree]:
+        """The next multiplier and memory."""
+        raise NotImplementedError(f"{type(self).__name__} must define update(multiplier, memory, feedback).")
+
+    def coefficient(self, memory: PyTree) -> Array:
+        """ρ, the coefficient of the penalty's quadratic term."""
+        return jnp.zeros(())
+
+
+def common_settings(update_examples: int, max_multiplier: float | None) -> dict[str, Any]:
+    """The checked fields that every method has."""
+    cadence = _checks.scalar("update_examples", update_examples)
+    if _checks.is_traced(cadence):
+        raise TypeError("A method's update_examples was traced. Close over a Python int, or give it to observe.")
+    _checks.require(abs(cadence) < jnp.inf, "update_examples", cadence, "finite")
+    cap = None if max_multiplier is None else _checks.setting("max_multiplier", max_multiplier, above=0)
+    return {"update_examples": int(-(-cadence.item() // 1)), "max_multiplier": cap}

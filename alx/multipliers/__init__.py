@@ -1,0 +1,1 @@
+"""Constraints held on average, by Lagrange multipliers."""

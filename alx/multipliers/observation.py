@@ -1,0 +1,167 @@
+"""`observe`: from violations to the next dual state."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from alx import _checks, _replicas
+from alx._replicas import AxisName
+from alx._trees import PyTree, all_finite, map_alike, pack, select, unpack
+from alx.methods.protocol import Feedback
+from alx.multipliers import ledger as ledgers
+from alx.multipliers import pooling
+from alx.multipliers.cadence import Cadence, batch_examples, cadence_of
+from alx.multipliers.ledger import Ledger
+from alx.multipliers.measurement import Measurement, checked
+from alx.multipliers.state import Cells, Clock, DualState, cells_of, pair_up, per_cell, put_rows, take_rows, with_cells
+from alx.multipliers.sums import Sum
+
+
+class Batch(NamedTuple):
+    """What an observation says beside the violations, in a form that sums over replicas."""
+
+    examples: Sum
+    force: Array
+    loss: Array
+
+
+def observe(
+    state: PyTree,
+    violation: PyTree = None,
+    *,
+    num_examples: ArrayLike = 1,
+    update_examples: int | None = None,
+    world_size: int = 1,
+    force: ArrayLike = False,
+    loss: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> tuple[PyTree, PyTree]:
+    """Add a violation to the open window, and update the multipliers if the window is due.
+
+    An element that is not finite is left out and counted in `state.skipped`. A batch's examples count
+    towards the cadence if any of its elements was taken in.
+
+    Args:
+        state: A `DualState`, or any pytree of them.
+        violation: What `penalty` returned. None, for all states or for some, adds nothing.
+        num_examples: The examples behind this observation. It drives the cadence only: each observation
+            counts once in the mean, unless it is a `Measurement` with a weight.
+        update_examples: Update once the window's examples × `world_size` reach this. 0 or less turns the
+            cadence off. None means the method's own: off for `init`, else every observation.
+        world_size: The number of processes that each count `num_examples`, when there is no `axis_name`.
+        force: Update now, unless the window is empty.
+        loss: The objective without the penalty. `auto` takes its first scale from it; others ignore it.
+        axis_name: The replica axis. Violations and `loss` are averaged over it, and `num_examples` summed.
+
+    Returns:
+        The new state, and whether each state was updated, both in the structure of `state`.
+
+    Example:
+        >>> dual = alx.init(0.0)
+        >>> for violation in (0.75, 0.25):
+        ...     dual, updated = alx.observe(dual, violation, num_examples=32, update_examples=64)
+        ...     print(updated, dual.multiplier)
+        False 0.0
+        True 0.25
+    """
+    entries, structure = pair_up(state, violation, "violation")
+    seen = {i: checked(name, v, dual.bound.shape) for i, (name, dual, v) in enumerate(entries) if v is not None}
+    batch = Batch(
+        batch_examples(num_examples if seen else 1),
+        _number("force", force),
+        _number("loss", jnp.nan if loss is None else loss) / _replicas.count(axis_name),
+    )
+    pooled, batch = pooling.over_replicas(list(seen.values()), batch, axis_name)
+    seen = dict(zip(seen, pooled, strict=True))
+
+    @functools.cache
+    def cadence(method_default: int) -> Cadence:
+        return cadence_of(method_default if update_examples is None else update_examples, world_size, axis_name)
+
+    results = {}
+    for default in dict.fromkeys(dual.method.update_examples for _, dual, _ in entries):
+        step = functools.partial(_observe, batch=batch, cadence=cadence(default))
+        calls = {i: (d, seen.get(i)) for i, (_, d, _) in enumerate(entries) if d.method.update_examples == default}
+        # Stacking indexed states would copy every row of them.
+        results |= {i: step(*calls.pop(i)) for i in list(calls) if i in seen and seen[i].index is not None}
+        results |= zip(calls, map_alike(step, list(calls.values())), strict=True)
+    states, updated = ([results[i][part] for i in range(len(entries))] for part in (0, 1))
+    return structure.unflatten(states), structure.unflatten(updated)
+
+
+def _number(name: str, value: ArrayLike) -> Array:
+    number = _checks.floats(name, value)
+    if number.shape:
+        raise ValueError(f"{name} must be a single number, but got shape {number.shape}.")
+    return number
+
+
+@jax.jit
+def _observe(state: DualState, seen: Measurement | None, batch: Batch, cadence: Cadence) -> tuple[DualState, Array]:
+    seen, batch = lax.stop_gradient((seen, batch))
+    if seen is None:
+        seen = Measurement(jnp.zeros_like(state.bound), weight=jnp.zeros_like(state.bound))
+    present = pooling.weights_of(seen) > 0
+    usable = present & jnp.isfinite(seen.value) & cadence.valid & (sum(batch.examples) > 0)
+    if seen.index is not None:
+        usable &= pooling.in_range(seen, state.shape[0])
+
+    clock = unpack(Clock, state.clock)
+    examples = Sum(clock.examples, clock.examples_low)
+    examples = select(usable.any(), examples.add(batch.examples.high).add(batch.examples.low), examples)
+    due = (examples.high > 0) & ((batch.force != 0) | (cadence.on & cadence.valid & examples.reaches(cadence.examples)))
+
+    if seen.index is None:
+        weight = pooling.weights_of(seen)
+        state, dropped = _advance(state, jnp.where(usable, seen.value, jnp.nan), weight, due, batch.loss)
+    else:
+        state, dropped = _advance_rows(state, seen, usable, due, batch.loss)
+        # Rows left open by earlier batches close too. A loop, unlike lax.cond, leaves the state in place.
+        _, state = lax.while_loop(
+            lambda carry: carry[0],
+            lambda carry: (carry[0] & False, _close_all(carry[1], batch.loss)),
+            (due & (clock.examples > 0), state),
+        )
+    skipped = clock.skipped + jnp.sum(present & ~usable, dtype=dropped.dtype) + dropped
+    return state.replace(clock=pack(Clock(*(jnp.where(due, 0, part) for part in examples), skipped))), due
+
+
+def _advance_rows(state: DualState, seen: Measurement, usable: Array, due: Array, loss: Array) -> tuple[DualState, Array]:
+    means = pooling.over_repeats(seen, usable, state.shape[0])
+    rows, dropped = _advance(take_rows(state, means.index), means.value, means.weight, due, loss)
+    return put_rows(state, means.index, rows), dropped
+
+
+def _close_all(state: DualState, loss: Array) -> DualState:
+    nothing = jnp.zeros_like(state.bound)
+    return _advance(state, nothing, nothing, jnp.array(True), loss)[0]
+
+
+def _advance(state: DualState, violation: Array, weight: Array, due: Array, loss: Array) -> tuple[DualState, Array]:
+    """Record each cell's observation, and update it if due. Also counts the results dropped for overflowing."""
+    method, equality = state.method, state.kind == "equal_to"
+    ceiling = jnp.asarray(jnp.inf if method.max_multiplier is None else method.max_multiplier, loss.dtype)
+    floor = -ceiling if equality else jnp.zeros_like(ceiling)
+
+    def advance(cell: Cells, violation: Array, weight: Array) -> tuple[Cells, Array]:
+        ledger = unpack(Ledger, cell.ledger)
+        added = ledgers.add_to_window(ledger, method.admit(violation), weight)
+        added = ledgers.add_to_history(added, violation, weight, cell.multiplier)
+        offered = (weight > 0) & jnp.isfinite(violation)
+        taken = offered & jnp.isfinite(added.window_sum + added.spread + added.jitter)
+        ledger = select(taken, added, ledger._replace(misses=ledger.misses + jnp.sign(weight)))
+
+        feedback = Feedback(ledgers.window_mean(ledger), loss, ledger.updates, floor, ceiling, equality)
+        multiplier, memory = method.update(cell.multiplier, cell.memory, feedback)
+        closing = due & (ledger.window_size > 0)
+        sound = all_finite((multiplier, memory))
+        multiplier, memory = select(closing & sound, (feedback.clip(multiplier), memory), cell[:2])
+        ledger = select(closing, ledgers.empty_window(ledger)._replace(updates=ledger.updates + 1), ledger)
+        return Cells(multiplier, memory, pack(ledger)), (offered & ~taken) | (closing & ~sound)
+
+    cells, dropped = per_cell(advance, state.bound)(cells_of(state), violation, weight)
+    return with_cells(state, cells), jnp.sum(dropped, dtype=loss.dtype)

@@ -1,0 +1,75 @@
+"""Pooling of checked measurements, over replicas and over rows that a batch repeats."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from alx import _replicas
+from alx._replicas import AxisName
+from alx.multipliers.measurement import Measurement
+
+T = TypeVar("T")
+
+
+def over_replicas(measured: list[Measurement], extra: T, axis_name: AxisName) -> tuple[list[Measurement], T]:
+    """What one device would have measured, and the sum of `extra`: one collective, and one for indices."""
+    axes = _replicas.axes(axis_name)
+    if not axes:
+        return measured, extra
+    for m in measured:
+        if m.pooled_over and m.pooled_over != axes:
+            raise ValueError(
+                f"axis_name is {axis_name!r}, but the measurement was pooled over {set(m.pooled_over)}. "
+                "Give the same axis_name to the rate, to penalty and to observe."
+            )
+    shares = [None if m.pooled_over else _share(m, axis_name) for m in measured]
+    totals, extra = _replicas.total((shares, extra), axis_name)
+    pooled = [m if t is None else _from_total(t, axis_name) for m, t in zip(measured, totals, strict=True)]
+    return [m.replace(pooled_over=axes) for m in pooled], extra
+
+
+def _share(measured: Measurement, axis_name: AxisName) -> Measurement:
+    if measured.index is not None:
+        return jax.tree.map(lambda rows: _replicas.in_own_slot(rows, axis_name), measured)
+    return measured if measured.weight is None else _scaled(measured, measured.weight)
+
+
+def _from_total(total: Measurement, axis_name: AxisName) -> Measurement:
+    if total.index is not None:
+        return total
+    return _scaled(total, 1 / _replicas.count(axis_name) if total.weight is None else _reciprocal(total.weight))
+
+
+def _scaled(measured: Measurement, factor: Array | float) -> Measurement:
+    value, surrogate = jax.tree.map(lambda x: x * lax.stop_gradient(factor), (measured.value, measured.surrogate))
+    return measured.replace(value=value, surrogate=surrogate)
+
+
+def _reciprocal(weight: Array) -> Array:
+    return 1 / jnp.where(weight > 0, weight, 1)
+
+
+def weights_of(measured: Measurement) -> Array:
+    return jnp.ones_like(measured.value) if measured.weight is None else lax.stop_gradient(measured.weight)
+
+
+def in_range(measured: Measurement, rows: int) -> Array:
+    """Whether each element of an indexed measurement belongs to a row of the state."""
+    return (measured.index < rows).reshape(-1, *[1] * (measured.value.ndim - 1))
+
+
+def over_repeats(measured: Measurement, usable: Array, rows: int) -> Measurement:
+    """One entry per distinct row, with the mean of its usable entries. Spare entries have index `rows`."""
+    size = len(measured.index)
+    index, slot = jnp.unique(measured.index, return_inverse=True, size=size, fill_value=rows)
+    weight = weights_of(measured)
+
+    def total(x: Array) -> Array:
+        return jax.ops.segment_sum(jnp.where(usable, x, 0), slot, size)
+
+    value, surrogate = jax.tree.map(lambda x: total(weight * x), (measured.value, measured.surrogate))
+    means = _scaled(Measurement(value, surrogate, total(weight), index), _reciprocal(total(weight)))
+    # Without weights a repeated row is still one observation.
+    return means.replace(weight=jnp.minimum(means.weight, 1)) if measured.weight is None else means

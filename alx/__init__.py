@@ -1,9 +1,43 @@
 """Training under constraints with JAX and Optax."""
 
-from alx import methods
+from alx import methods, rates
+from alx.diagnostics.plotting import plot
+from alx.diagnostics.reporting import Report, report
+from alx.diagnostics.scalars import metrics
+from alx.diagnostics.tracking import Best, init_best, keep_best
+from alx.diagnostics.verdicts import Verdict
 from alx.multipliers.bounds import at_least, at_most, between, equal_to, init
 from alx.multipliers.measurement import Measurement
 from alx.multipliers.observation import observe
 from alx.multipliers.penalties import penalty
 from alx.multipliers.state import DualState
 from alx.multipliers.wrapper import ConstrainedState, constrained
+from alx.projection.state import ProjectionState
+from alx.projection.transformations import project_gradient, projected
+
+__all__ = [
+    "Best",
+    "ConstrainedState",
+    "DualState",
+    "Measurement",
+    "ProjectionState",
+    "Report",
+    "Verdict",
+    "at_least",
+    "at_most",
+    "between",
+    "constrained",
+    "equal_to",
+    "init",
+    "init_best",
+    "keep_best",
+    "methods",
+    "metrics",
+    "observe",
+    "penalty",
+    "plot",
+    "project_gradient",
+    "projected",
+    "rates",
+    "report",
+]

@@ -48,7 +48,7 @@ def total(tree: T, axis_name: AxisName) -> T:
     for dtype in dict.fromkeys(leaf.dtype for leaf in leaves):
         flat, unravel = ravel_pytree({i: leaf for i, leaf in enumerate(leaves) if leaf.dtype == dtype})
         summed |= unravel(lax.psum(flat, axis_name))
-    return structure.unflatten([summed[i] for i in range(len(leaves))])
+    return jax.tree.unflatten(structure, [summed[i] for i in range(len(leaves))])
 
 
 def in_own_slot(rows: Array, axis_name: AxisName) -> Array:

@@ -49,7 +49,7 @@ def map_alike(function: Callable[..., T], calls: Sequence[tuple[PyTree, ...]]) -
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(calls[i] for i in (first, *rest)))
         leaves, structure = jax.tree.flatten(jax.vmap(function)(*stacked))
         members = zip(*map(jnp.unstack, leaves), strict=True)
-        results |= zip((first, *rest), map(structure.unflatten, members), strict=True)
+        results |= zip((first, *rest), (jax.tree.unflatten(structure, m) for m in members), strict=True)
     return [results[position] for position in range(len(calls))]
 
 

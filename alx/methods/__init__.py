@@ -5,5 +5,6 @@ from alx.methods.augmented import phr
 from alx.methods.classic import rectified
 from alx.methods.control import pid
 from alx.methods.protocol import Feedback, Method
+from alx.methods.self_tuning import auto
 
-__all__ = ["Feedback", "Method", "lagrangian", "phr", "pid", "rectified"]
+__all__ = ["Feedback", "Method", "auto", "lagrangian", "phr", "pid", "rectified"]

@@ -17,6 +17,8 @@ class Feedback(NamedTuple):
         violation: The window's mean violation.
         loss: The latest `loss` given to `observe`, or NaN.
         updates: How many updates this multiplier has had before this one.
+        steps: How many observations the state has taken in since that last update.
+        bound: The bound, as a hint of scale.
         floor: The least multiplier allowed: 0 for an inequality.
         ceiling: The greatest multiplier allowed.
         equality: Whether the constraint is an equality, as a Python bool.
@@ -25,6 +27,8 @@ class Feedback(NamedTuple):
     violation: Array
     loss: Array
     updates: Array
+    steps: Array
+    bound: Array
     floor: Array
     ceiling: Array
     equality: bool
@@ -83,7 +87,9 @@ def common_settings(update_examples: int, max_multiplier: float | None) -> dict[
     """The checked fields that every method has."""
     cadence = _checks.scalar("update_examples", update_examples)
     if _checks.is_traced(cadence):
-        raise TypeError("A method's update_examples was traced. Close over a Python int, or give it to observe.")
+        raise TypeError(
+            "A method's update_examples was traced. Close over a Python int, or give it to observe."
+        )
     _checks.require(abs(cadence) < jnp.inf, "update_examples", cadence, "finite")
     cap = None if max_multiplier is None else _checks.setting("max_multiplier", max_multiplier, above=0)
     return {"update_examples": int(-(-cadence.item() // 1)), "max_multiplier": cap}

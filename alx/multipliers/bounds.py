@@ -89,7 +89,9 @@ def equal_to(
     return _state("equal_to", {"bound": bound}, shape, method, multiplier_init)
 
 
-def between(low: ArrayLike, high: ArrayLike, *, shape: Shape = None, method: Method | None = None) -> DualState:
+def between(
+    low: ArrayLike, high: ArrayLike, *, shape: Shape = None, method: Method | None = None
+) -> DualState:
     """The constraint low ≤ g ≤ high, as two inequalities.
 
     The violation is (low − g, g − high), on a trailing axis. λ has the shape of g: it is positive when
@@ -104,7 +106,7 @@ def between(low: ArrayLike, high: ArrayLike, *, shape: Shape = None, method: Met
 
 
 def _state(kind: Kind, limits: dict[str, Any], shape: Shape, method: Method | None, start: Any) -> DualState:
-    method = methods.phr() if method is None else method
+    method = methods.auto() if method is None else method
     if not isinstance(method, Method):
         raise TypeError(f"method must be a dual rule such as alx.methods.phr(), but got {method!r}.")
     method = _trees.copy(method)

@@ -21,6 +21,7 @@ class Ledger(NamedTuple):
     typical_weight: Array
     observations: Array
     updates: Array
+    updated_at: Array  # The state's count of steps at the last update.
     misses: Array  # Non-finite observations in a row.
     last: Array  # The latest v.
     mean: Array  # Of recent v.
@@ -29,6 +30,8 @@ class Ledger(NamedTuple):
     streak: Array  # Observations in a row on one side of the bound, signed like v.
     swings: Array
     peak: Array  # The greatest |v|.
+    least: Array  # |mean| when it last fell by a tenth, or changed sign.
+    since_least: Array  # Observations since then.
     past_size: Array  # Mean |v| over about the last quarter of the run.
     past_multiplier: Array  # Mean |λ| over the same.
 
@@ -78,15 +81,19 @@ def add_to_history(ledger: Ledger, violation: Array, weight: Array, multiplier: 
     slow_rate = 4 / (ledger.observations + 3)
     side = jnp.where(violation > 0, 1.0, -1.0)
     crossed = side * ledger.streak < 0
+    mean = (1 - rate) * ledger.mean + rate * violation
+    progress = first | (mean * ledger.mean <= 0) | (abs(mean) < 0.9 * ledger.least)
     return ledger._replace(
         misses=jnp.zeros_like(violation),
         last=violation,
-        mean=(1 - rate) * ledger.mean + rate * violation,
+        mean=mean,
         spread=running_rms(ledger.spread, jnp.where(first, 0, violation - ledger.mean), rate),
         jitter=running_rms(ledger.jitter, jnp.where(first, 0, violation - ledger.last), rate),
         streak=jnp.where(crossed, side, ledger.streak + side),
         swings=ledger.swings + jnp.where(crossed & (abs(ledger.streak) >= SWING_LENGTH), 1.0, 0.0),
         peak=jnp.maximum(ledger.peak, abs(violation)),
+        least=jnp.where(progress, abs(mean), ledger.least),
+        since_least=jnp.where(progress, 0, ledger.since_least + 1),
         past_size=(1 - slow_rate) * ledger.past_size + slow_rate * abs(violation),
         past_multiplier=(1 - slow_rate) * ledger.past_multiplier + slow_rate * abs(multiplier),
     )

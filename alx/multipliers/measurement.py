@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -57,7 +58,9 @@ def checked(name: str, given: Any, shape: tuple[int, ...]) -> Measurement:
     if measured.surrogate is not None:
         surrogate = unsharded(_checks.floats(f"The surrogate of {name}", measured.surrogate))
         if surrogate.shape != expected:
-            raise ValueError(f"The surrogate of {name} has shape {surrogate.shape}, but must have {expected}.")
+            raise ValueError(
+                f"The surrogate of {name} has shape {surrogate.shape}, but must have {expected}."
+            )
     present = np.True_
     if measured.weight is not None:
         weight, valid = _weight(f"The weight of {name}", measured.weight, batch, expected)
@@ -65,10 +68,11 @@ def checked(name: str, given: Any, shape: tuple[int, ...]) -> Measurement:
         weight = jnp.where(valid, weight, 1)
         value = jnp.where(weight > 0, jnp.where(valid, value, jnp.nan), 0)
         surrogate = None if surrogate is None else jnp.where(weight > 0, surrogate, 0)
+    clean = Measurement(value, surrogate, weight, pooled_over=measured.pooled_over)
     if index is None:
-        return measured.replace(value=value, surrogate=surrogate, weight=weight)
-    value, surrogate, weight = (x if x is None else x.reshape(-1, *shape[1:]) for x in (value, surrogate, weight))
-    return Measurement(value, surrogate, weight, _rows(name, index, present, shape[0]), measured.pooled_over)
+        return clean
+    clean = jax.tree.map(lambda array: array.reshape(-1, *shape[1:]), clean)
+    return clean.replace(index=_rows(name, index, present, shape[0]))
 
 
 def _whole(array: Any) -> Any:

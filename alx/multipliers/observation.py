@@ -10,14 +10,18 @@ from jax.typing import ArrayLike
 
 from alx import _checks, _replicas
 from alx._replicas import AxisName
-from alx._trees import PyTree, all_finite, map_alike, pack, select, unpack
-from alx.methods.protocol import Feedback
-from alx.multipliers import ledger as ledgers
+from alx._trees import PyTree, map_alike, pack, select, unpack
 from alx.multipliers import pooling
 from alx.multipliers.cadence import Cadence, batch_examples, cadence_of
-from alx.multipliers.ledger import Ledger
 from alx.multipliers.measurement import Measurement, checked
-from alx.multipliers.state import Cells, Clock, DualState, cells_of, pair_up, per_cell, put_rows, take_rows, with_cells
+from alx.multipliers.state import (
+    Clock,
+    DualState,
+    pair_up,
+    put_rows,
+    take_rows,
+)
+from alx.multipliers.stepping import Moment, advance, close_all
 from alx.multipliers.sums import Sum
 
 
@@ -69,7 +73,9 @@ def observe(
         True 0.25
     """
     entries, structure = pair_up(state, violation, "violation")
-    seen = {i: checked(name, v, dual.bound.shape) for i, (name, dual, v) in enumerate(entries) if v is not None}
+    seen = {
+        i: checked(name, v, dual.bound.shape) for i, (name, dual, v) in enumerate(entries) if v is not None
+    }
     batch = Batch(
         batch_examples(num_examples if seen else 1),
         _number("force", force),
@@ -80,12 +86,16 @@ def observe(
 
     @functools.cache
     def cadence(method_default: int) -> Cadence:
-        return cadence_of(method_default if update_examples is None else update_examples, world_size, axis_name)
+        return cadence_of(
+            method_default if update_examples is None else update_examples, world_size, axis_name
+        )
 
-    results = {}
+    results: dict[int, tuple[DualState, Array]] = {}
     for default in dict.fromkeys(dual.method.update_examples for _, dual, _ in entries):
         step = functools.partial(_observe, batch=batch, cadence=cadence(default))
-        calls = {i: (d, seen.get(i)) for i, (_, d, _) in enumerate(entries) if d.method.update_examples == default}
+        calls = {
+            i: (d, seen.get(i)) for i, (_, d, _) in enumerate(entries) if d.method.update_examples == default
+        }
         # Stacking indexed states would copy every row of them.
         results |= {i: step(*calls.pop(i)) for i in list(calls) if i in seen and seen[i].index is not None}
         results |= zip(calls, map_alike(step, list(calls.values())), strict=True)
@@ -101,7 +111,9 @@ def _number(name: str, value: ArrayLike) -> Array:
 
 
 @jax.jit
-def _observe(state: DualState, seen: Measurement | None, batch: Batch, cadence: Cadence) -> tuple[DualState, Array]:
+def _observe(
+    state: DualState, seen: Measurement | None, batch: Batch, cadence: Cadence
+) -> tuple[DualState, Array]:
     seen, batch = lax.stop_gradient((seen, batch))
     if seen is None:
         seen = Measurement(jnp.zeros_like(state.bound), weight=jnp.zeros_like(state.bound))
@@ -113,55 +125,23 @@ def _observe(state: DualState, seen: Measurement | None, batch: Batch, cadence: 
     clock = unpack(Clock, state.clock)
     examples = Sum(clock.examples, clock.examples_low)
     examples = select(usable.any(), examples.add(batch.examples.high).add(batch.examples.low), examples)
-    due = (examples.high > 0) & ((batch.force != 0) | (cadence.on & cadence.valid & examples.reaches(cadence.examples)))
+    reached = cadence.on & cadence.valid & examples.reaches(cadence.examples)
+    due = (examples.high > 0) & (reached | (batch.force != 0))
+    moment = Moment(due, clock.steps + jnp.where(usable.any(), 1.0, 0.0), batch.loss)
 
     if seen.index is None:
-        weight = pooling.weights_of(seen)
-        state, dropped = _advance(state, jnp.where(usable, seen.value, jnp.nan), weight, due, batch.loss)
+        state, dropped = advance(
+            state, jnp.where(usable, seen.value, jnp.nan), pooling.weights_of(seen), moment
+        )
     else:
-        state, dropped = _advance_rows(state, seen, usable, due, batch.loss)
+        means = pooling.over_repeats(seen, usable, state.shape[0])
+        rows, dropped = advance(take_rows(state, means.index), means.value, means.weight, moment)
         # Rows left open by earlier batches close too. A loop, unlike lax.cond, leaves the state in place.
         _, state = lax.while_loop(
             lambda carry: carry[0],
-            lambda carry: (carry[0] & False, _close_all(carry[1], batch.loss)),
-            (due & (clock.examples > 0), state),
+            lambda carry: (carry[0] & False, close_all(carry[1], moment)),
+            (due & (clock.examples > 0), put_rows(state, means.index, rows)),
         )
     skipped = clock.skipped + jnp.sum(present & ~usable, dtype=dropped.dtype) + dropped
-    return state.replace(clock=pack(Clock(*(jnp.where(due, 0, part) for part in examples), skipped))), due
-
-
-def _advance_rows(state: DualState, seen: Measurement, usable: Array, due: Array, loss: Array) -> tuple[DualState, Array]:
-    means = pooling.over_repeats(seen, usable, state.shape[0])
-    rows, dropped = _advance(take_rows(state, means.index), means.value, means.weight, due, loss)
-    return put_rows(state, means.index, rows), dropped
-
-
-def _close_all(state: DualState, loss: Array) -> DualState:
-    nothing = jnp.zeros_like(state.bound)
-    return _advance(state, nothing, nothing, jnp.array(True), loss)[0]
-
-
-def _advance(state: DualState, violation: Array, weight: Array, due: Array, loss: Array) -> tuple[DualState, Array]:
-    """Record each cell's observation, and update it if due. Also counts the results dropped for overflowing."""
-    method, equality = state.method, state.kind == "equal_to"
-    ceiling = jnp.asarray(jnp.inf if method.max_multiplier is None else method.max_multiplier, loss.dtype)
-    floor = -ceiling if equality else jnp.zeros_like(ceiling)
-
-    def advance(cell: Cells, violation: Array, weight: Array) -> tuple[Cells, Array]:
-        ledger = unpack(Ledger, cell.ledger)
-        added = ledgers.add_to_window(ledger, method.admit(violation), weight)
-        added = ledgers.add_to_history(added, violation, weight, cell.multiplier)
-        offered = (weight > 0) & jnp.isfinite(violation)
-        taken = offered & jnp.isfinite(added.window_sum + added.spread + added.jitter)
-        ledger = select(taken, added, ledger._replace(misses=ledger.misses + jnp.sign(weight)))
-
-        feedback = Feedback(ledgers.window_mean(ledger), loss, ledger.updates, floor, ceiling, equality)
-        multiplier, memory = method.update(cell.multiplier, cell.memory, feedback)
-        closing = due & (ledger.window_size > 0)
-        sound = all_finite((multiplier, memory))
-        multiplier, memory = select(closing & sound, (feedback.clip(multiplier), memory), cell[:2])
-        ledger = select(closing, ledgers.empty_window(ledger)._replace(updates=ledger.updates + 1), ledger)
-        return Cells(multiplier, memory, pack(ledger)), (offered & ~taken) | (closing & ~sound)
-
-    cells, dropped = per_cell(advance, state.bound)(cells_of(state), violation, weight)
-    return with_cells(state, cells), jnp.sum(dropped, dtype=loss.dtype)
+    examples = Sum(*(jnp.where(due, 0, part) for part in examples))
+    return state.replace(clock=pack(Clock(*examples, moment.step, skipped))), due

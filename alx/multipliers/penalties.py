@@ -11,7 +11,16 @@ from alx._trees import PyTree, map_alike, unpack
 from alx.multipliers import pooling
 from alx.multipliers.ledger import Ledger, typical_weight
 from alx.multipliers.measurement import Measurement, checked
-from alx.multipliers.state import Cells, DualState, cells_of, pair_up, per_cell, take_rows, to_cells, violation_of
+from alx.multipliers.state import (
+    Cells,
+    DualState,
+    cells_of,
+    pair_up,
+    per_cell,
+    take_rows,
+    to_cells,
+    violation_of,
+)
 
 
 def penalty(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = None) -> tuple[Array, PyTree]:

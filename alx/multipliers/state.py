@@ -20,6 +20,7 @@ class Clock(NamedTuple):
 
     examples: Array  # In the open window.
     examples_low: Array
+    steps: Array  # Observations of which some element was taken in.
     skipped: Array
 
 
@@ -122,6 +123,7 @@ def put_rows(state: DualState, index: Array, rows: DualState) -> DualState:
 
 def pair_up(duals: PyTree, values: PyTree, argument: str) -> tuple[list[tuple[str, DualState, Any]], Any]:
     """Each state of `duals` with its entry of `values` and a name for errors, and the tree's structure."""
+    structure: Any
     states, structure = jax.tree.flatten_with_path(duals, is_leaf=lambda node: isinstance(node, DualState))
     for _, state in states:
         if not isinstance(state, DualState):

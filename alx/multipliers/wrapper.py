@@ -84,17 +84,23 @@ def constrained(
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
         duals, _ = observe(
             state.duals,
-            structure.unflatten([_absent_unless(sound, v, axis_name) for v in structure.flatten_up_to(violations)]),
+            structure.unflatten(
+                [_absent_unless(sound, v, axis_name) for v in structure.flatten_up_to(violations)]
+            ),
             num_examples=extra_args.get("num_examples", 1),
             loss=extra_args.get("value"),
             axis_name=axis_name,
         )
         return _trees.select(sound, updates, optax.tree.zeros_like(updates)), ConstrainedState(
-            duals, state.skipped + jnp.where(sound, 0, 1), _trees.select(sound, inner_state, state.inner_state)
+            duals,
+            state.skipped + jnp.where(sound, 0, 1),
+            _trees.select(sound, inner_state, state.inner_state),
         )
 
     transformation = _wrappers.AddsGradient(init, update)
-    transformation.around = lambda wrap: constrained(wrap(optimizer), constraint_fn, duals, axis_name=axis_name)
+    transformation.around = lambda wrap: constrained(
+        wrap(optimizer), constraint_fn, duals, axis_name=axis_name
+    )
     return transformation
 
 

@@ -1,0 +1,1 @@
+"""What happened in a run: metrics, reports, plots, and the best feasible model."""

@@ -1,0 +1,84 @@
+"""Trouble that a report can recognise, each kind with its remedy."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from alx.diagnostics.verdicts import VIOLATED, Evidence, Verdict, is_altered
+from alx.multipliers.state import DualState, cells_of
+from alx.projection.state import ProjectionState
+
+PATIENCE = 200  # Observations before a lasting violation is more than a start from outside.
+
+
+def dual_findings(state: DualState, evidence: Evidence) -> Iterator[str]:
+    ledger = evidence.ledger
+    multiplier = abs(np.asarray(cells_of(state).multiplier))
+    mature = (ledger.observations >= PATIENCE) & (ledger.updates >= 5)
+    # No new low for a third of the run. After a crossing the low is 0, so then v must also have stopped falling.
+    level = (abs(ledger.mean) > 0.9 * ledger.past_size) | (abs(ledger.streak) == ledger.observations)
+    stays = (ledger.since_least > ledger.observations / 3) & level
+    if np.any(stuck := mature & (evidence.status == VIOLATED) & stays & (ledger.past_multiplier > 0)):
+        cap = np.inf if state.method.max_multiplier is None else np.min(state.method.max_multiplier)
+        growing = np.any(stuck & (multiplier > 1.05 * ledger.past_multiplier))
+        course = "is at its cap" if multiplier.max() >= cap else "keeps growing" if growing else "has grown"
+        yield (
+            f"the multiplier {course} while the violation stays. The constraint may be infeasible: loosen the "
+            "bound. Or it has no gradient: check that the penalty is in the loss, and give a hard value a surrogate."
+        )
+    if np.any(mature & _oscillates(ledger, evidence.tolerance)):
+        yield (
+            "the value oscillates around the bound. Lower or decay the learning rate; with a method other than "
+            "auto, lower its dual step or add a proportional term."
+        )
+    never_falls = np.all(state.method.admit(-jnp.ones(())) >= 0)
+    if never_falls and np.any(
+        mature & (evidence.status != VIOLATED) & (multiplier > 1.05 * ledger.past_multiplier)
+    ):
+        yield "the multiplier keeps rising although the constraint holds: relax=False ratchets on noise. Use relax=True."
+    if ledger.observations.any() and not ledger.updates.any():
+        yield (
+            f"observed {ledger.observations.max():.0f} times but never updated. "
+            "Give observe an update_examples that the run reaches, or force=True."
+        )
+    if skipped := np.max(state.skipped):
+        yield (
+            f"skipped {skipped:.0f} observations that were not finite or had an index out of range. "
+            "Look for NaNs in the constrained value, and give absent groups a weight of 0."
+        )
+
+
+def _oscillates(ledger: Any, tolerance: Any) -> Any:
+    amplitude = np.hypot(ledger.mean, ledger.spread)
+    crossing = (ledger.swings >= 4) & (abs(ledger.streak) < ledger.observations / 3)
+    smooth = ledger.spread > 1.5 * ledger.jitter  # Noise alone gives spread = jitter / √2.
+    lasting = amplitude > np.maximum(10 * tolerance, 0.3 * ledger.past_size)
+    return crossing & smooth & lasting & (ledger.past_multiplier > 0)
+
+
+def skipped_steps(skipped: Any) -> Iterator[str]:
+    if count := np.max(skipped):
+        yield (
+            f"skipped {count} steps on which the constraint or a gradient was not finite. "
+            "Look for NaNs there, as from sqrt, log or a norm at 0."
+        )
+
+
+def projection_findings(state: ProjectionState, verdict: Verdict) -> Iterator[str]:
+    yield from skipped_steps(state.skipped)
+    if is_altered(state):
+        yield (
+            "the parameters do not end where the projection sends them, so something changes the update afterwards. "
+            "Put the learning rate, and everything else, inside projected's optimizer."
+        )
+    if count := np.max(state.unconverged):
+        yield f"the solve did not converge on {count} steps. Raise max_iterations, or drop nearly dependent constraints."
+    if verdict.status == "violated" and (count := np.max(state.unmet)) >= 5:
+        remedy = (
+            "The constraints may be contradictory, or have no gradient here: check that they can all be met."
+        )
+        if not np.any(state.fingerprint):
+            remedy = "project_gradient never corrects the residual: use projected."
+        yield f"not met for the last {count} steps. {remedy}"

@@ -1,0 +1,84 @@
+"""`plot`: a run's metrics as a figure."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+def plot(history: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> "Figure":
+    """Draw each constraint's value against its bound, and its multiplier. It needs the `plot` extra.
+
+    Args:
+        history: What `metrics` returned at each step: a list of dicts, or one dict of stacked arrays, as
+            `lax.scan` gives. An entry called "step" is used as the horizontal axis; others are ignored.
+
+    Example:
+        >>> dual, history = alx.at_most(1.0), []
+        >>> for violation in (0.5, 0.2, 0.0):
+        ...     dual, _ = alx.observe(dual, violation)
+        ...     history.append(alx.metrics(dual))
+        >>> [axes.get_ylabel() for axes in alx.plot(history).axes]
+        ['constraint', 'multiplier']
+    """
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("alx.plot needs matplotlib: pip install matplotlib") from error
+    if not isinstance(history, Mapping):
+        history = {key: [entry[key] for entry in history] for key in (history[0] if history else ())}
+    ends = [key.rpartition("/") for key in history]
+    duals = [name for name, _, quantity in ends if quantity == "multiplier"]
+    projections = [name for name, _, quantity in ends if quantity == "residual"]
+    if not duals + projections:
+        raise ValueError(f"history must hold the results of alx.metrics, but its keys are {list(history)}.")
+
+    def series(key: str) -> Any:
+        array = np.asarray(history[key], float)
+        if array.ndim != 1:
+            raise ValueError(f"history[{key!r}] must have one entry per step, but has shape {array.shape}.")
+        return array
+
+    rows = len(duals + projections)
+    figure = pyplot.figure(figsize=(9, 0.3 + 2.6 * rows), layout="constrained")
+    pyplot.close(figure)  # The caller owns it, and a notebook shows it once.
+    grid = figure.add_gridspec(rows, 2)
+    for row, name in enumerate(duals + projections):
+        main = series(f"{name}/value" if name in duals else f"{name}/residual")
+        steps = series("step") if "step" in history else np.arange(len(main))
+        if name in duals:
+            bounds = [
+                series(key) for side in ("bound", "low", "high") if (key := f"{name}/{side}") in history
+            ]
+            _draw_value(figure.add_subplot(grid[row, 0], xlabel="step", ylabel=name), steps, main, bounds)
+            axes = figure.add_subplot(grid[row, 1], xlabel="step", ylabel="multiplier")
+            axes.plot(steps, series(f"{name}/multiplier"), color="C1")
+        else:
+            axes = figure.add_subplot(grid[row, :], xlabel="step", ylabel=f"{name}: worst residual")
+            axes.plot(steps, main)
+            axes.set_yscale("symlog", linthresh=1e-8)
+            axes.set_ylim(0, 10 * max(main.max(), 1e-5))
+    return figure
+
+
+def _draw_value(axes: "Axes", steps: Any, value: Any, bounds: list[Any]) -> None:
+    width = len(value) // 40
+    noisy = width > 1 and np.nanmedian(abs(np.diff(value))) > 0.2 * np.nanmedian(
+        abs(value[width:] - value[:-width])
+    ) + (1e-3 * np.nanstd(value))
+    axes.plot(steps, value, color="C0", alpha=0.25 if noisy else 1, label="value")
+    if noisy:
+        kernel = np.ones(width) / width
+        axes.plot(
+            np.convolve(steps, kernel, "valid"),
+            np.convolve(value, kernel, "valid"),
+            color="C0",
+            label="running mean",
+        )
+    for i, bound in enumerate(bounds):
+        axes.plot(steps, bound, "k--", linewidth=1, label="_" * i + "bound")
+    axes.legend(loc="upper right")

@@ -1,0 +1,127 @@
+"""`report`: a plain verdict on a run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from alx import _checks
+from alx._trees import PyTree, nodes
+from alx.diagnostics import findings
+from alx.diagnostics.search import named_states
+from alx.diagnostics.verdicts import Verdict, judge_dual, judge_projection, weigh
+from alx.multipliers.state import DualState, pair_up
+from alx.multipliers.wrapper import ConstrainedState
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `report` returns. It prints as a table.
+
+    Attributes:
+        constraints: Each constraint's `Verdict`, by name.
+        findings: Trouble seen, in plain words and with a remedy. Empty for a healthy run.
+    """
+
+    constraints: dict[str, Verdict]
+    findings: tuple[str, ...]
+
+    @property
+    def feasible(self) -> bool | None:
+        """False if any constraint is violated; else None if some constraint has nothing to judge; else True."""
+        statuses = {verdict.status for verdict in self.constraints.values()}
+        return False if "violated" in statuses else None if "unknown" in statuses else True
+
+    def __repr__(self) -> str:
+        rows = [("constraint", "value", "+/-", "bound", "multiplier", "status")]
+        rows += [_row(name, verdict) for name, verdict in self.constraints.items()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        summary = {True: "Feasible.", False: "Not feasible.", None: "Not enough to judge."}[self.feasible]
+        return "\n".join([*lines, summary, *(f"- {finding}" for finding in self.findings)])
+
+
+def _row(name: str, verdict: Verdict) -> tuple[str, str, str, str, str, str]:
+    status: str = verdict.status
+    if sum(verdict.counts.values()) > 1:
+        counts = ", ".join(f"{count:,} {label}" for label, count in reversed(verdict.counts.items()))
+        status += f" ({counts}; worst is {list(verdict.index)})"
+    value, error = (
+        ("-", "-") if verdict.status == "unknown" else (f"{verdict.value:.5g}", f"{verdict.uncertainty:.1g}")
+    )
+    multiplier = "-" if verdict.multiplier is None else f"{verdict.multiplier:.4g}"
+    return name, value, error, verdict.bound, multiplier, status
+
+
+def report(duals_or_opt_state: PyTree, values: PyTree = None, *, tolerance: Any = None) -> Report:
+    """Say whether each constraint holds, and what looks wrong with the run. Call it outside jit.
+
+    A constraint is violated when it is outside its bound by more than the tolerance plus three standard
+    errors, slack when it is inside by as much, and binding otherwise.
+
+    Args:
+        duals_or_opt_state: A `DualState`, a pytree of them, or an optimizer state that holds `constrained`
+            or `projected`. After `pmap`, take one replica's copy first.
+        values: What to judge, as given to `penalty`: say, the values on the whole data set. They are taken
+            as exact. By default the recent observations are judged, allowing for their noise.
+        tolerance: In the constraint's own units: a number, or a dict by name. By default a thousandth of
+            the bound; for a bound of 0, of the greatest violation seen, up to 1e-3; and for a projection, a
+            distance of 1e-4 in the parameters, beyond their rounding.
+
+    Example:
+        >>> alx.report({"gap": alx.between(-0.02, 0.02), "recall": alx.at_least(0.8)}, {"gap": 0.03, "recall": 0.9})
+        constraint  value  +/-  bound          multiplier  status
+        gap         0.03   0    [-0.02, 0.02]  0           violated
+        recall      0.9    0    >= 0.8         0           slack
+        Not feasible.
+    """
+    if _checks.is_traced((duals_or_opt_state, values)):
+        raise TypeError("report was given traced values. Call it outside jit; inside, use alx.metrics.")
+    states = named_states(duals_or_opt_state)
+    given = _given(duals_or_opt_state, states, values)
+    tolerances = _tolerances(tolerance, list(states))
+    verdicts, notes = {}, []
+    for name, state in states.items():
+        if isinstance(state, DualState):
+            evidence = weigh(f"values[{name}]", state, None, tolerances[name])
+            found = findings.dual_findings(state, evidence)
+            if given.get(name) is not None:
+                evidence = weigh(f"values[{name}]", state, given[name], tolerances[name])
+            verdicts[name] = judge_dual(state, evidence)
+        elif isinstance(state, ConstrainedState):
+            found = findings.skipped_steps(state.skipped)
+        else:
+            verdicts[name] = judge_projection(state, tolerances[name])
+            found = findings.projection_findings(state, verdicts[name])
+        notes += [f"{name}: {finding}" for finding in found]
+    return Report(verdicts, tuple(notes))
+
+
+def _given(tree: PyTree, states: dict[str, Any], values: PyTree) -> dict[str, Any]:
+    """Each dual state's entry of `values`, which has the structure of the duals."""
+    if values is None:
+        return {}
+    wrappers = [state for state in states.values() if isinstance(state, ConstrainedState)]
+    duals = [state.duals for state in wrappers] if wrappers else [tree]
+    names = [name for name, state in states.items() if isinstance(state, DualState)]
+    if not names:
+        raise ValueError(
+            "values was given, but there is no dual state to judge it by. A projection judges itself."
+        )
+    leaves = jax.tree.leaves(duals, lambda node: isinstance(node, DualState))
+    if len(leaves) != len(nodes(duals, DualState)) or len(leaves) != len(names):
+        raise ValueError(
+            "With values, pass report the duals alone, or an optimizer state that holds them all."
+        )
+    entries, _ = pair_up(duals[0] if len(duals) == 1 else duals, values, "values")
+    return {name: entry for name, (_, _, entry) in zip(names, entries, strict=True)}
+
+
+def _tolerances(tolerance: Any, names: list[str]) -> dict[str, Any]:
+    by_name = tolerance if isinstance(tolerance, dict) else dict.fromkeys(names, tolerance)
+    if unknown := set(by_name) - set(names):
+        raise ValueError(f"tolerance names {sorted(unknown)}, but the constraints are {names}.")
+    return {
+        n: None if by_name.get(n) is None else _checks.setting("tolerance", by_name[n], at_least=0)
+        for n in names
+    }

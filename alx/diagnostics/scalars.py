@@ -1,0 +1,53 @@
+"""`metrics`: a flat dictionary for any logger."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from alx._trees import PyTree, unpack
+from alx.diagnostics.readings import excess_of, value_of
+from alx.diagnostics.search import named_states
+from alx.multipliers.ledger import Ledger
+from alx.multipliers.state import DualState
+from alx.multipliers.wrapper import ConstrainedState
+
+
+def metrics(duals_or_opt_state: PyTree) -> dict[str, Array]:
+    """Scalars that describe every constraint, keyed "name/quantity". It works under jit.
+
+    A dual state gives the latest `value` and `violation`, its `bound` (or `low` and `high`), `multiplier`,
+    `updates` and `skipped`. For an array of constraints, the value, violation and bound are those of the
+    worst element, and the multiplier is the largest in size; this reads every row. A projection gives
+    `residual`, `skipped` and `unconverged`.
+
+    Example:
+        >>> duals, _ = alx.observe({"gap": alx.at_most(0.25)}, {"gap": 0.5})
+        >>> float(alx.metrics(duals)["gap/value"])
+        0.75
+    """
+    found: dict[str, Array] = {}
+    for name, state in named_states(duals_or_opt_state).items():
+        if isinstance(state, DualState):
+            own = _dual_metrics(state)
+        elif isinstance(state, ConstrainedState):
+            own = {"skipped": state.skipped}
+        else:
+            own = {"residual": state.residual, "skipped": state.skipped, "unconverged": state.unconverged}
+        found |= {f"{name}/{key}": value for key, value in own.items()}
+    return found
+
+
+def _dual_metrics(state: DualState) -> dict[str, Array]:
+    ledger = unpack(Ledger, jnp.asarray(state.ledger))
+    seen, excess = ledger.observations > 0, excess_of(state, ledger.last)
+    bounds = {"bound": state.bound}
+    if state.kind == "between":
+        seen, excess = seen.any(-1), excess.max(-1)
+        bounds = {"low": state.bound[..., 0], "high": state.bound[..., 1]}
+    worst = jnp.argmax(jnp.where(seen, excess, -jnp.inf))
+    latest = {"value": value_of(state, ledger.last), "violation": excess}
+    latest = {key: jnp.where(seen, array, jnp.nan) for key, array in latest.items()}
+    return {key: jnp.ravel(array)[worst] for key, array in (latest | bounds).items()} | {
+        "multiplier": jnp.ravel(state.multiplier)[jnp.argmax(abs(state.multiplier))],
+        "updates": ledger.updates.max(),
+        "skipped": jnp.max(state.skipped),
+    }

@@ -1,0 +1,1 @@
+"""Constraints held at every step, by projection."""

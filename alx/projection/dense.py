@@ -1,0 +1,135 @@
+"""An explicit Jacobian, factored as J = RQ with orthonormal rows in Q."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from alx import _replicas
+from alx._trees import all_finite
+from alx.projection.linear import Solution
+from alx.projection.problem import Problem
+from alx.projection.vectors import Vector, each, ratio
+
+
+class Dense:
+    """A `Linearization` whose solves are one small SVD."""
+
+    exact = True
+
+    def __init__(self, problem: Problem) -> None:
+        types = problem.residual_types
+        self.cutoff = 30 * float(
+            jnp.finfo(problem.point.dtype).eps
+        )  # Unit rows closer than this are one row.
+        factor = _by_rows if types.size <= problem.point.size else _by_columns
+        self.residuals, inverse_norms, matrix, self.basis = factor(problem, self.cutoff)
+        self.inverse_norms = Vector([inverse_norms])
+        self.is_inequality = Vector([np.repeat(problem.is_inequality, [part.size for part in types.parts])])
+        self.finite = all_finite((self.residuals, inverse_norms, matrix))
+        self.matrix = jnp.where(self.finite, matrix, 0)
+        self.origin = Vector([jnp.zeros_like(matrix[0])])
+        self.whole = _svd(self.matrix)
+
+    def rows(self, residuals: Vector) -> Vector:
+        return Vector([_flat(residuals)])
+
+    def coordinates(self, step: Vector) -> Vector:
+        return Vector([_overlaps(self.basis, step)])
+
+    def step(self, coordinates: Vector) -> Vector:
+        return _combination(self.basis, coordinates.parts[0])
+
+    def apply(self, coordinates: Vector) -> Vector:
+        return Vector([self.matrix @ coordinates.parts[0]])
+
+    def solve(
+        self, working: Vector | None, target: Vector | None, offset: Vector, damping: Array | float
+    ) -> Solution:
+        rows = True if working is None else working.parts[0]
+        u, s, vt = self.whole if working is None else _svd(jnp.where(rows[:, None], self.matrix, 0))  # type: ignore[index]
+        kept = s > self.cutoff * s[0]
+        u, s = jnp.where(kept[None], u, 0), jnp.where(kept, s, 0)
+        shift = jnp.where(rows, offset.parts[0], 0)
+        # Going through Jz would lose the small angle between two nearly parallel rows.
+        excess = shift @ u if target is None else shift @ u + s * (vt @ target.parts[0])
+        weights = ratio(excess, jnp.where(kept, s**2 + damping, 0))
+        conflict = shift - u @ (shift @ u)  # What no step can remove.
+        conflict = jnp.where(abs(conflict) > self.cutoff * jnp.linalg.norm(shift), conflict, 0)
+        multipliers = u @ weights + conflict / jnp.maximum(damping, self.cutoff**2)
+        residual = damping * (u @ weights) + conflict
+        return Solution(
+            Vector([-(s * weights) @ vt]), Vector([multipliers]), Vector([residual]), jnp.array(True)
+        )
+
+
+def _svd(matrix: Array) -> tuple[Array, Array, Array]:
+    if matrix.shape == (1, 1):  # The commonest case, which is not worth a call to LAPACK.
+        return jnp.sign(matrix), abs(matrix[0]), jnp.ones_like(matrix)
+    u, s, vt = jnp.linalg.svd(matrix, full_matrices=False)
+    return u, s, vt
+
+
+def _flat(vector: Vector) -> Array:
+    return jnp.concatenate([_replicas.unsharded(part).ravel() for part in vector.parts])
+
+
+def _overlaps(basis: Vector, vector: Vector) -> Array:
+    return jax.vmap(vector.dot)(basis)
+
+
+def _combination(basis: Vector, weights: Array) -> Vector:
+    return each(lambda part: part.sum(0), jax.vmap(Vector.__mul__)(basis, weights))
+
+
+def _unit(row: Vector) -> tuple[Vector, Array]:
+    """A row at unit length, and the inverse of its length, without overflow or underflow."""
+    inverse_peak = ratio(1, abs(row).max())
+    inverse_length = ratio(1, (row * inverse_peak).norm())
+    return row * inverse_peak * inverse_length, inverse_peak * inverse_length
+
+
+def _by_rows(problem: Problem, cutoff: float) -> tuple[Vector, Array, Array, Vector]:
+    """For fewer constraints than parameters: reverse mode, then Gram-Schmidt applied twice to each row."""
+
+    def flat_residuals(point: Vector) -> tuple[Array, Vector]:
+        residuals = problem.evaluate(point)
+        return _flat(residuals), residuals
+
+    jacobian, residuals = jax.jacrev(flat_residuals, has_aux=True)(problem.point)
+    normals, inverse_norms = jax.vmap(_unit)(_replicas.mean(jacobian, problem.axis_name))
+    count = len(inverse_norms)
+
+    def orthonormalize(i: Array, factors: tuple[Array, Vector]) -> tuple[Array, Vector]:
+        matrix, basis = factors
+        rest, entries = each(lambda part: part[i], basis), matrix[i]
+        for _ in range(2):
+            overlaps = jnp.where(jnp.arange(count) < i, _overlaps(basis, rest), 0)
+            rest, entries = rest - _combination(basis, overlaps), entries + overlaps
+        length = jnp.where(rest.norm() < cutoff, 0, rest.norm())
+        basis = each(
+            lambda part, row: lax.dynamic_update_index_in_dim(part, row, i, 0), basis, rest * ratio(1, length)
+        )
+        return matrix.at[i].set(entries.at[i].set(length)), basis
+
+    matrix = jnp.zeros((count, count), inverse_norms.dtype).at[0, 0].set(jnp.sign(inverse_norms[0]))
+    matrix, basis = (
+        lax.fori_loop(1, count, orthonormalize, (matrix, normals)) if count > 1 else (matrix, normals)
+    )
+    return residuals, inverse_norms, matrix, basis
+
+
+def _by_columns(problem: Problem, cutoff: float) -> tuple[Vector, Array, Array, Vector]:
+    """For more constraints than parameters: forward mode, with the parameters' own axes as the basis."""
+    point = problem.point
+    ends = list(itertools.accumulate(part.size for part in point.parts))
+    blocks = Vector(jnp.split(jnp.eye(point.size, dtype=point.dtype), ends[:-1], axis=1))
+    basis = each(
+        lambda block, part: block.reshape(-1, *part.shape) + jnp.zeros_like(part)[None], blocks, point
+    )
+    residuals, derivative = jax.linearize(problem.evaluate, point)
+    jacobian = jax.vmap(lambda axis: _flat(derivative(axis)), out_axes=1)(basis)
+    normals, inverse_norms = jax.vmap(_unit)(Vector([jacobian]))
+    return residuals, inverse_norms, normals.parts[0], basis

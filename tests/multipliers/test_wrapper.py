@@ -1,0 +1,91 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import alx
+from tests.helpers import close, descend, minimize, p1, toward
+
+
+def test_it_takes_the_steps_of_penalty_and_observe():
+    adam = optax.adam(0.05)
+    expected, duals = minimize(p1, 0.0, alx.at_most(1.0), adam, 100, give_loss=False)
+    path, state = descend(alx.constrained(adam, lambda x: x, alx.at_most(1.0)), toward(2.0), 0.0, 100)
+    close((path, state.duals.multiplier), (expected, duals.multiplier), 1e-4)
+
+
+def test_cadence_and_loss_come_from_extra_arguments():
+    duals = [
+        alx.init(0.0),
+        alx.at_most(0.0, method=alx.methods.rectified(update_examples=8)),
+        alx.at_most(0.0),
+    ]
+    tx = alx.constrained(optax.sgd(0.0), lambda x, shift: [x + shift] * 3, duals)
+    state, seen = tx.init(0.0), []
+    for _ in range(2):
+        _, state = tx.update(0.0, state, 0.0, constraint_args=(1.0,), num_examples=4, value=50.0)
+        seen.append([dual.multiplier for dual in state.duals[:2]])
+    close(np.array(seen), [[0.5, 0], [1, 0.5]])
+    by_hand = alx.observe(alx.observe(duals[2], 1.0, loss=50.0)[0], 1.0, loss=50.0)[0]
+    assert state.duals[2].multiplier == by_hand.multiplier
+
+
+@pytest.mark.parametrize(("x", "gradient"), [(-1.0, 1.0), (0.0, 1.0), (4.0, np.nan)])
+def test_a_bad_number_skips_the_step(x, gradient):
+    tx = alx.constrained(optax.adam(0.1), jnp.sqrt, alx.at_most(1.0, multiplier_init=1.0))
+    state = tx.init(x)
+    update, after = tx.update(gradient, state, x)
+    assert update == 0 and after.skipped == 1
+    chex.assert_trees_all_equal(after._replace(skipped=state.skipped), state)
+
+
+@pytest.mark.parametrize("outside", ["constrained", "projected"])
+def test_it_nests_with_projected_either_way(outside):
+    def multiplier(inner):
+        return alx.constrained(inner, lambda x: x[0] + 3 * x[2], alx.at_most(1.0))
+
+    def projection(inner):
+        return alx.projected(inner, lambda x: x[0] + 2 * x[1])
+
+    adam = optax.adam(optax.cosine_decay_schedule(0.05, 3000))
+    tx = multiplier(projection(adam)) if outside == "constrained" else projection(multiplier(adam))
+    path, state = descend(tx, toward([3.0, 1.0, 1.0]), [0.0, 0.0, 0.0], 3000)
+    normals, target = np.array([[1, 0, 3], [1, 2, 0]]), np.array([3, 1, 1])
+    exact = np.linalg.solve(normals @ normals.T, normals @ target - [1, 0])
+    close(path[-1], target - exact @ normals, 1e-3)
+    close(state.duals.multiplier, exact[0], 1e-3)
+
+
+def test_constrained_hidden_inside_projected_is_refused():
+    inner = optax.chain(optax.clip(1.0), alx.constrained(optax.sgd(0.1), jnp.sum, alx.at_most(1.0)))
+    with pytest.raises(ValueError, match="Put it outside"):
+        alx.projected(inner, jnp.sum).init(jnp.ones(2))
+
+
+def test_donation_spares_the_duals_and_dtypes_are_kept():
+    dual, params = alx.at_most(0.0, multiplier_init=1.0), {"w": jnp.ones(2, jnp.bfloat16)}
+    tx = alx.constrained(optax.sgd(1.0), lambda p: p["w"].sum(), dual)
+    updates, _ = jax.jit(tx.update, donate_argnums=1)(params, tx.init(params), params)
+    assert updates["w"].dtype == jnp.bfloat16 and updates["w"].tolist() == [-2, -2]
+    assert dual.multiplier == 1
+
+
+def test_integer_leaves_pass_through():
+    params = {"w": jnp.ones(2), "rows": jnp.array([1])}
+    tx = alx.constrained(
+        optax.identity(), lambda p: p["w"][p["rows"]].sum(), alx.at_most(0.0, multiplier_init=2.0)
+    )
+    updates, _ = tx.update(optax.tree.zeros_like(params), tx.init(params), params)
+    close(updates["w"], [0, 2])
+
+
+def test_refusals():
+    tx = alx.constrained(optax.sgd(0.1), jnp.sum, alx.at_most(1.0))
+    with pytest.raises(ValueError, match=r"params is None.*update\(grads, opt_state, params\)"):
+        tx.update(1.0, tx.init(1.0))
+    with pytest.raises(TypeError, match=r"constraint_args=\(batch,\)"):
+        tx.update(1.0, tx.init(1.0), 1.0, constraint_args=jnp.ones(2))
+    with pytest.raises(TypeError, match="constraint_fn must be a function"):
+        alx.constrained(optax.sgd(0.1), alx.at_most(1.0), jnp.sum)

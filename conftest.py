@@ -8,6 +8,8 @@ import pytest
 import alx
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Compiling dominates the run time of these small programs.
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 

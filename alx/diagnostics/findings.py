@@ -16,9 +16,11 @@ PATIENCE = 200  # Observations before a lasting violation is more than a start f
 def dual_findings(state: DualState, evidence: Evidence) -> Iterator[str]:
     ledger = evidence.ledger
     multiplier = abs(np.asarray(cells_of(state).multiplier))
-    mature = (ledger.observations >= PATIENCE) & (ledger.updates >= 5)
+    always_out = abs(ledger.streak) == ledger.observations
+    # A run that starts inside needs time to cross the bound before λ even begins.
+    mature = (ledger.observations >= np.where(always_out, PATIENCE, 3 * PATIENCE)) & (ledger.updates >= 5)
     # No new low for a third of the run. After a crossing the low is 0, so then v must also have stopped falling.
-    level = (abs(ledger.mean) > 0.9 * ledger.past_size) | (abs(ledger.streak) == ledger.observations)
+    level = (abs(ledger.mean) > 0.9 * ledger.past_size) | always_out
     stays = (ledger.since_least > ledger.observations / 3) & level
     if np.any(stuck := mature & (evidence.status == VIOLATED) & stays & (ledger.past_multiplier > 0)):
         cap = np.inf if state.method.max_multiplier is None else np.min(state.method.max_multiplier)

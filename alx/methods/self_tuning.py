@@ -50,6 +50,7 @@ class Memory(NamedTuple):
     slow_lagged: Array
     loss_mean: Array
     loss_lagged: Array
+    side: Array  # Slow mean of the sign of v.
 
     @property
     def fast(self) -> Trend:
@@ -89,6 +90,7 @@ def listen(old: Memory, feedback: Feedback, loss: Array, steps: Array) -> tuple[
         *old.fast.add(violation, rate(FAST)),
         *old.slow.add(violation, rate(SLOW)),
         *old.loss.add(loss, rate(SLOW)),
+        old.side + rate_over(steps, SLOW) * (jnp.sign(violation) - old.side),
     ), violation
 
 
@@ -125,16 +127,18 @@ def is_enough(multiplier: Array, new: Memory, loss: Array) -> Array:
     # With no loss to go by: the fall is not speeding up with λ, and is not levelling off either.
     slowing = jnp.maximum(SLOW * (1 - recent_fall / jnp.where(fall > 0, fall, 1)), 1e-3)
     coasts = (recent_fall < 4 * fall) & (recent_fall > 0.05 * new.size * slowing)
-    falling = (side * new.fast.lagged > 0.8 * new.size) & (fall > 0)
+    falling = (side * new.fast.lagged > 0.8 * new.size) & (fall > 1e-5 * new.size)
     return falling & outweighs & jnp.where(new.loss.mean == 0, coasts, overpays)
 
 
 def is_too_much(old: Memory, violation: Array) -> Array:
     """Whether a violation that λ has long been pushing against has leapt: λ has made the optimizer unstable."""
-    side = jnp.sign(violation)
-    steady = (side * old.bias > 0.7) & (side * old.fast.mean > 0.8 * old.size)
-    level = abs(old.fast.lagged) < 2 * abs(old.slow.mean)
-    return steady & level & (abs(violation) > jnp.maximum(2 * old.size, 0.05 * old.peak))
+    level = abs(old.fast.lagged)
+    noise = old.size * jnp.sqrt(jnp.maximum(1 - (level / old.size) ** 2, 0))
+    # A violation that was already climbing is the loss's doing, unless the penalty is far the greater.
+    dwarfs = old.typical * old.size > 1e3 * loss_scale(old, UNKNOWN_LOSS[1])
+    resisted = (jnp.sign(violation) * old.side > 0.7) & ((level < 2 * abs(old.slow.mean)) | dwarfs)
+    return resisted & (abs(violation) > jnp.maximum(2 * old.size, level + 8 * noise))
 
 
 class Auto(Method):

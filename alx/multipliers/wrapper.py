@@ -74,12 +74,14 @@ def constrained(
     ) -> tuple[PyTree, ConstrainedState]:
         args = _wrappers.constraint_args(params, extra_args)
 
-        def term(params: PyTree) -> tuple[Array, PyTree]:
-            return penalty(state.duals, constraint_fn(params, *args), axis_name=axis_name)
+        point = jax.tree.map(_trainable, params, updates)
 
-        (value, violations), push = jax.value_and_grad(term, has_aux=True)(jax.tree.map(_inexact, params))
-        updates = jax.tree.map(_inexact, updates)
-        updates = optax.tree.add(updates, optax.tree.cast_like(_replicas.mean(push, axis_name), updates))
+        def term(point: PyTree) -> tuple[Array, PyTree]:
+            return penalty(state.duals, constraint_fn(point, *args), axis_name=axis_name)
+
+        (value, violations), push = jax.value_and_grad(term, has_aux=True, allow_int=True)(point)
+        push = jax.tree.map(lambda leaf: leaf if _trees.is_inexact(leaf) else jnp.zeros(leaf.shape), push)
+        updates = jax.tree.map(_added, updates, _replicas.mean(push, axis_name))
         sound = _trees.all_finite((value, updates))
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
         duals, _ = observe(
@@ -108,8 +110,15 @@ def _with_cadence(dual: DualState) -> DualState:
     return dual.replace(method=dual.method.replace(update_examples=max(dual.method.update_examples, 1)))
 
 
-def _inexact(leaf: Any) -> Array:
-    return jnp.asarray(leaf, None if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) else float)
+def _trainable(leaf: Any, gradient: Any) -> Any:
+    """Integers that came with a float gradient are parameters. Other integers are constants."""
+    return leaf * 1.0 if _trees.is_inexact(gradient) and not _trees.is_inexact(leaf) else leaf
+
+
+def _added(gradient: Any, push: Any) -> Array:
+    if jnp.result_type(gradient) == jax.dtypes.float0:
+        return push
+    return gradient + push.astype(jnp.result_type(gradient, 1.0))
 
 
 def _absent_unless(sound: Array, violation: Any, axis_name: AxisName) -> Measurement:

@@ -42,14 +42,13 @@ def nearest(
         lambda flag, row: jnp.zeros_like(row, bool) | np.logical_not(flag), linear.is_inequality, offset
     )
     start = offset if target is None else linear.apply(target) + offset
-    rounding = 8 * float(jnp.finfo(offset.dtype).eps)
 
     def revise(search: Search) -> Search:
         solution = linear.solve(search.working, target, offset, damping)
         pulling = search.working & ~equality & (solution.multipliers < 0)
         multipliers, released = _release(search.multipliers, solution.multipliers, pulling, linear.exact)
         moved = linear.apply(solution.change)
-        broken = ~search.working & (start + moved > abs(solution.change).max() * rounding)
+        broken = ~search.working & (start + moved > abs(solution.change).max() * linear.precision)
         settled = ~pulling.any()
         # Back at the same rows: rounding alone broke the ones last taken in.
         done = settled & ~(broken.any() & (search.working ^ search.settled).any())

@@ -24,6 +24,7 @@ class Dense:
         self.cutoff = 30 * float(
             jnp.finfo(problem.point.dtype).eps
         )  # Unit rows closer than this are one row.
+        self.precision = self.cutoff / 4
         factor = _by_rows if types.size <= problem.point.size else _by_columns
         self.residuals, inverse_norms, matrix, self.basis = factor(problem, self.cutoff)
         self.inverse_norms = Vector([inverse_norms])

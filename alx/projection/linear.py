@@ -32,6 +32,7 @@ class Linearization(Protocol):
     is_inequality: Vector
     origin: Vector  # The coordinates of no step.
     finite: Array
+    precision: float  # The relative error of a solve.
     exact: bool  # Whether solves are cheap and exact enough to free one inequality at a time.
 
     def rows(self, residuals: Vector) -> Vector:

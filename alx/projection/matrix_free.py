@@ -23,6 +23,7 @@ class MatrixFree:
 
     def __init__(self, problem: Problem, max_iterations: int) -> None:
         self.max_iterations = max_iterations
+        self.precision = 4 * _tolerance(problem.point)
         self.residuals, self.push = jax.linearize(problem.evaluate, problem.point)
         _, pull = jax.vjp(problem.evaluate, problem.point)
         self.pull = lambda rows: _replicas.mean(pull(rows)[0], problem.axis_name)
@@ -90,6 +91,10 @@ class MatrixFree:
         return each(lambda norm: jnp.where(jnp.isfinite(norm), ratio(PROBES**0.5, norm), jnp.nan), norms)
 
 
+def _tolerance(vector: Vector) -> float:
+    return float(jnp.finfo(vector.dtype).eps) ** 0.7  # 1e-5 in float32.
+
+
 class Iterate(NamedTuple):
     solution: Vector
     residual: Vector
@@ -108,7 +113,7 @@ def conjugate_residuals(operator: Callable[[Vector], Vector], b: Vector, max_ite
     range. Repeated rows make it singular, and rounding alone takes b out of its range.
     """
     eps = float(jnp.finfo(b.dtype).eps)
-    goal = eps**0.7 * b.norm()
+    goal = _tolerance(b) * b.norm()
 
     def iterate(last: Iterate) -> Iterate:
         product = operator(last.residual)

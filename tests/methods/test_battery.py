@@ -35,7 +35,7 @@ SMOOTH = [name for name in METHODS if name != "rectified"]
 
 def every_bound(method, shape=()):
     makers = [alx.at_most, alx.at_least, lambda b, **options: alx.between(b - 1, b + 1, **options)]
-    makers += [] if method is METHODS["rectified"] else [alx.equal_to]
+    makers += [] if type(method) is type(METHODS["rectified"]) else [alx.equal_to]
     return [make(0.0, shape=shape, method=method) for make in makers]
 
 

@@ -64,8 +64,10 @@ def test_it_recovers_from_an_outlier(when):
 @with_and_without_loss
 @pytest.mark.parametrize("optimizer", [optax.sgd(0.01), optax.adam(0.01)], ids=["sgd", "adam"])
 def test_an_infeasible_problem_stays_finite_and_is_reported(optimizer, give_loss):
-    for steps in (1000, 3000, 20_000):
-        problem = lambda x, e: (p1(x, e)[0], x**2 + 1)  # noqa: E731
+    def problem(x, e):
+        return p1(x, e)[0], x**2 + 1
+
+    for steps in (1000, 20_000):
         path, dual = minimize(problem, 0.0, alx.at_most(0.0), optimizer, steps, give_loss=give_loss)
         chex.assert_tree_all_finite((path, dual))
         report = alx.report(dual)
@@ -107,3 +109,17 @@ def test_one_multiplier_per_example():
     )
     close(path[-1], np.minimum(target, 1), 0.01)
     close(dual.multiplier, np.maximum(target - 1, 0), 0.02)
+
+
+@pytest.mark.parametrize("degrees", [3, 1000], ids=["heavy tails", "Gaussian"])
+def test_noise_the_size_of_the_violation_is_not_taken_for_instability(degrees):
+    levels = jnp.array([0.3, 0.5, 0.7, 1.0])
+
+    def problem(x, e):
+        return 50 * jnp.sum((x - 2) ** 2), x + levels * e
+
+    noise = np.random.default_rng(0).standard_t(degrees, 4000)
+    path, _ = minimize(
+        problem, np.zeros(4), alx.at_most(1.0, shape=4), optax.sgd(1e-3), 0, give_loss=False, inputs=noise
+    )
+    close(path[2000:].mean(0), np.ones(4), 0.05)

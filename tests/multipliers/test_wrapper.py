@@ -77,8 +77,8 @@ def test_integer_leaves_pass_through():
     tx = alx.constrained(
         optax.identity(), lambda p: p["w"][p["rows"]].sum(), alx.at_most(0.0, multiplier_init=2.0)
     )
-    updates, _ = tx.update(optax.tree.zeros_like(params), tx.init(params), params)
-    close(updates["w"], [0, 2])
+    grads = jax.grad(lambda p: p["w"].sum(), allow_int=True)(params)
+    close(tx.update(grads, tx.init(params), params)[0], {"w": np.array([1, 3]), "rows": np.zeros(1)})
 
 
 def test_refusals():

@@ -1,0 +1,136 @@
+"""alx inside the libraries that people train with."""
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax.training.train_state import TrainState
+
+import alx
+from tests.helpers import close, descend, toward
+
+# One linear unit is fitted to 3·x₀ + 4·x₁ + 2, with |w| = 1 by projection and bias ≤ 1 by a multiplier.
+X = jnp.array([[1.0, 1], [1, -1], [-1, 1], [-1, -1]])
+Y = X @ jnp.array([3.0, 4]) + 2
+STEPS = 1000
+
+
+def loss_of(out):
+    return jnp.mean((out.ravel() - Y) ** 2) / 2
+
+
+def check(weights, bias, dual):
+    close(np.hstack([np.ravel(weights), bias, dual.multiplier]), [0.6, 0.8, 1, 1], 1e-3)
+
+
+def test_linen_train_state():
+    class State(TrainState):
+        dual: alx.DualState
+
+    model = nn.Dense(1)
+    tx = alx.projected(optax.sgd(0.05), lambda p: jnp.sum(p["params"]["kernel"] ** 2) - 1)
+    state = State.create(
+        apply_fn=model.apply, params=model.init(jax.random.key(0), X), tx=tx, dual=alx.at_most(1)
+    )
+
+    def step(state, _):
+        def objective(params):
+            out = state.apply_fn(params, X)
+            penalty, violation = alx.penalty(state.dual, out.mean())
+            return loss_of(out) + penalty, violation
+
+        grads, violation = jax.grad(objective, has_aux=True)(state.params)
+        return state.apply_gradients(grads=grads, dual=alx.observe(state.dual, violation)[0]), None
+
+    state, _ = jax.lax.scan(step, state, length=STEPS)
+    check(state.params["params"]["kernel"], state.params["params"]["bias"], state.dual)
+    assert set(alx.report(state).constraints) == {"projection", "dual"}
+
+
+@pytest.mark.skipif(jax.__version__ == "0.12.2", reason="flax.nnx does not import on JAX 0.12.2")
+def test_nnx():
+    from flax import nnx
+
+    model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+    graph = nnx.graphdef(model)
+    inner = alx.projected(optax.sgd(0.05), lambda p, x: jnp.sum(p["kernel"] ** 2) - 1)
+    tx = alx.constrained(inner, lambda p, x: nnx.merge(graph, p)(x).mean(), alx.at_most(1))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        loss, grads = nnx.value_and_grad(lambda model: loss_of(model(X)))(model)
+        optimizer.update(model, grads, constraint_args=(X,), value=loss)
+
+    for _ in range(STEPS):
+        step(model, optimizer)
+    opt_state = nnx.as_pure(optimizer.opt_state)
+    check(model.kernel[...], model.bias[...], opt_state.duals)
+    assert alx.report(opt_state).feasible
+
+
+def test_equinox_with_none_leaves():
+    model = eqx.nn.MLP(2, 1, 1, depth=0, key=jax.random.key(0))
+    params, static = eqx.partition(model, eqx.is_array)
+    assert params.activation is None
+    inner = alx.projected(optax.sgd(0.05), lambda p: jnp.sum(p.layers[0].weight ** 2) - 1)
+    tx = alx.constrained(inner, lambda p: jax.vmap(eqx.combine(p, static))(X).mean(), alx.at_most(1))
+    path, state = descend(tx, lambda p: loss_of(jax.vmap(eqx.combine(p, static))(X)), params, STEPS)
+    check(path.layers[0].weight[-1], path.layers[0].bias[-1], state.duals)
+
+
+def test_with_multisteps_a_wrapper_sees_the_last_micro_batch():
+    dual = alx.at_most(0.0, method=alx.methods.lagrangian(optax.sgd(1.0)))
+    inner = alx.projected(optax.sgd(0.1), lambda x, batch: x[0] - batch)
+    tx = optax.MultiSteps(alx.constrained(inner, lambda x, batch: x[1] + batch, dual), 3)
+    x = jnp.zeros(2)
+    state, update = tx.init(x), jax.jit(tx.update)
+    for batch in (1.0, 2.0, 6.0):
+        step, state = update(jnp.zeros(2), state, x, constraint_args=(batch,))
+    close((step[0], state.inner_opt_state.duals.multiplier), (6, 6))
+    assert not alx.report(state).findings
+
+
+def test_with_multisteps_observe_sees_every_micro_batch():
+    def train(batches, tx):
+        def step(carry, batch):
+            x, opt_state, dual = carry
+            gradient, violation = jax.grad(lambda x: alx.penalty(dual, (x * batch).mean()), has_aux=True)(x)
+            update, opt_state = tx.update(gradient + x - 2, opt_state)
+            dual, _ = alx.observe(dual, violation, num_examples=len(batch), update_examples=12)
+            return (x + update, opt_state, dual), None
+
+        dual = alx.at_most(1.0, method=alx.methods.pid())
+        (x, _, dual), _ = jax.lax.scan(step, (0.0, tx.init(jnp.zeros(())), dual), batches)
+        return x, dual.multiplier
+
+    data = np.random.default_rng(0).uniform(size=(50, 12)) + 0.5
+    close(train(data.reshape(-1, 4), optax.MultiSteps(optax.sgd(0.1), 3)), train(data, optax.sgd(0.1)), 1e-5)
+
+
+def test_inject_hyperparams_and_apply_if_finite():
+    def make(learning_rate, radius):
+        inner = alx.projected(optax.sgd(learning_rate), lambda x: x @ x - radius**2)
+        return alx.constrained(inner, jnp.sum, alx.at_most(10))
+
+    tx, x = optax.apply_if_finite(optax.inject_hyperparams(make)(0.0, 1.0), 3), jnp.array([1.0, 0])
+    state, update = optax.tree.set(tx.init(x), radius=jnp.array(1.1)), jax.jit(tx.update)
+    step, state = update(jnp.full(2, np.nan), state, x)
+    assert not step.any() and state.total_notfinite == 1
+    close(update(x, state, x)[0], [0.1, 0], 1e-5)
+
+
+def test_optax_tree_tools_and_masking():
+    inner = alx.constrained(
+        alx.projected(optax.adam(0.1), lambda p: p["a"].sum() - 1), lambda p: p["a"][0], alx.at_most(9)
+    )
+    tx = optax.partition({"held": inner, "free": optax.sgd(0.5)}, {"a": "held", "b": "free"})
+    params = {"a": jnp.zeros(2), "b": jnp.zeros(2)}
+    path, state = descend(tx, lambda p: toward(1.0)(p["a"] + p["b"]), params, 30)
+    close((path["a"][-1].sum(), (path["a"] + path["b"])[-1]), (1, np.ones(2)), 1e-4)
+    assert optax.tree.get(state, "count") == 30
+    marked = optax.tree.map_params(inner, lambda _: "moment", inner.init(params))
+    assert jax.tree.leaves(marked.inner_state.inner_state[0].mu) == ["moment"] * 2

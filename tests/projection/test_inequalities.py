@@ -1,0 +1,88 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import optimize
+
+import alx
+from tests.helpers import close, descend, toward
+
+
+@jax.jit
+def one_step(normals, room, step):
+    """Where `step` ends, from 0, under normals·x ≤ room."""
+    tx = alx.projected(optax.sgd(1.0), inequality=lambda x: normals @ x - room)
+    x = jnp.zeros_like(step)
+    return tx.update(-step, tx.init(x), x)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(3, 6), (12, 4), (60, 10), (100, 150)])
+def test_a_step_is_the_nearest_allowed_one(rows, columns):
+    for seed in range(8):
+        random = np.random.default_rng(seed)
+        normals, step = random.normal(size=(rows, columns)), random.normal(size=columns)
+        room = np.maximum(random.normal(size=rows), 0) * (seed % 2)
+        # Lawson and Hanson's reduction of the least-distance problem to non-negative least squares.
+        system, unit = np.vstack([-normals.T, normals @ step - room]), np.eye(columns + 1)[-1]
+        residual = system @ optimize.nnls(system, unit)[0] - unit
+        scales = 10 ** random.uniform(-4, 4, rows)
+        update, state = one_step(scales[:, None] * normals, scales * room, step)
+        close(update, step - residual[:-1] / residual[-1], 1e-3)
+        assert state.unconverged == 0
+
+
+def test_a_narrow_wedge_blocks_the_step():
+    close(one_step(np.array([[1, 0.01], [-1, 0.01]]), np.zeros(2), np.array([0.0, 1.0]))[0], [0, 0], 1e-3)
+
+
+@pytest.mark.parametrize("optimizer", [optax.sgd(0.1), optax.adam(0.05)], ids=["sgd", "adam"])
+def test_it_leaves_a_boundary_and_slides_along_one(optimizer):
+    tx = alx.projected(optimizer, inequality=lambda x: (x[0] - 1, x[1:] @ x[1:] - 1))
+    path, state = descend(tx, toward([0.0, 3.0, 4.0]), [1.5, 0.0, -0.5], 600)
+    close(path[-1], [0, 0.6, 0.8], 1e-4)
+    assert path[:, 0].max() <= 1 + 1e-6 and np.linalg.norm(path[:, 1:], axis=1).max() <= 1 + 1e-5
+    assert alx.report(state).constraints["projection"].status == "binding"
+
+
+def test_inside_the_region_it_is_the_plain_optimizer():
+    adam = optax.adam(0.05)
+    path, state = descend(
+        alx.projected(adam, inequality=lambda x: x - 10), toward([1.0, 2.0]), [0.0, 0.0], 50
+    )
+    close(path, descend(adam, toward([1.0, 2.0]), [0.0, 0.0], 50)[0], 1e-5)
+    assert alx.report(state).constraints["projection"].status == "slack"
+
+
+def test_weight_decay_can_pull_it_off_a_boundary():
+    def solve(decay):
+        inner = optax.chain(optax.add_decayed_weights(decay), optax.sgd(0.05))
+        return descend(alx.projected(inner, inequality=lambda x: x - 1), toward(2.0), 1.0, 300)[0][-1]
+
+    close(jax.vmap(solve)(jnp.array([0.5, 3.0])), [1, 0.5], 1e-4)
+
+
+@pytest.mark.parametrize("optimizer", [optax.sgd(0.1), optax.adam(0.05)], ids=["sgd", "adam"])
+def test_one_bound_per_parameter(optimizer):
+    target = np.random.default_rng(0).normal(size=2000)
+    tx = alx.projected(optimizer, inequality=lambda x: (-x, 1e3 * (x - 1)))
+    path, state = descend(tx, toward(target), jnp.full(2000, 2.0), 300)
+    close(path[-1], target.clip(0, 1), 1e-3)
+    assert path.min() > -1e-5 and path.max() < 1 + 1e-5 and not alx.report(state).findings
+
+
+def test_the_simplex_mixes_an_equality_with_many_bounds():
+    target = np.random.default_rng(0).normal(size=200) / 10
+    shift = optimize.brentq(lambda t: np.maximum(target - t, 0).sum() - 1, -1, 1)
+    tx = alx.projected(optax.sgd(0.2), lambda x: x.sum() - 1, inequality=jnp.negative)
+    path, state = descend(tx, toward(target), jnp.zeros(200), 100)
+    close(path[-1], np.maximum(target - shift, 0), 1e-4)
+    assert not alx.report(state).findings
+
+
+@pytest.mark.parametrize("copies", [1, 100], ids=["dense", "matrix-free"])
+def test_contradictory_inequalities_settle_between(copies):
+    tx = alx.projected(optax.adam(0.01), inequality=lambda x: (1 - x, x + 3))
+    path, state = descend(tx, toward(5.0), jnp.full(copies, 4.0), 20)
+    close(path[-1], np.full(copies, -1), 0.05)
+    assert "contradictory" in str(alx.report(state))

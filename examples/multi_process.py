@@ -22,7 +22,7 @@ from jax import lax
 
 import alx
 
-ROWS, FEATURES, BATCH, STEPS = 256, 8, 64, 1000
+ROWS, FEATURES, BATCH, STEPS = 256, 8, 64, 500
 
 
 def train():
@@ -34,7 +34,7 @@ def train():
 
     # A projection holds |w| = 1, and the optimizer carries a multiplier for the mean prediction.
     sgd = alx.projected(optax.sgd(0.02), lambda p, x: p["w"] @ p["w"] - 1, axis_name="batch")
-    tx = alx.constrained(sgd, lambda p, x: predict(p, x).mean(), alx.at_most(0.9), axis_name="batch")
+    tx = alx.constrained(sgd, lambda p, x: predict(p, x).mean(), alx.at_least(1.0), axis_name="batch")
 
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("batch")), out_specs=jax.P())
@@ -63,9 +63,9 @@ def train():
 
     params = {"w": jnp.ones(FEATURES), "b": jnp.zeros(())}
     duals = {
-        "group mean": alx.at_most(1.5),
-        "each row": alx.at_most(3.3, shape=ROWS),
-        "spread": alx.at_most(1.8),
+        "group mean": alx.at_most(1.55),
+        "each row": alx.at_most(3.1, shape=ROWS),
+        "spread": alx.equal_to(1.9),
     }
     state = jax.device_put(jax.device_get((params, tx.init(params), duals)), jax.NamedSharding(mesh, jax.P()))
     for _ in range(STEPS):

@@ -21,7 +21,7 @@ from alx.multipliers.state import (
     put_rows,
     take_rows,
 )
-from alx.multipliers.stepping import Moment, advance, close_all
+from alx.multipliers.stepping import Moment, advance, close_rows_if
 from alx.multipliers.sums import Sum
 
 
@@ -136,12 +136,7 @@ def _observe(
     else:
         means = pooling.over_repeats(seen, usable, state.shape[0])
         rows, dropped = advance(take_rows(state, means.index), means.value, means.weight, moment)
-        # Rows left open by earlier batches close too. A loop, unlike lax.cond, leaves the state in place.
-        _, state = lax.while_loop(
-            lambda carry: carry[0],
-            lambda carry: (carry[0] & False, close_all(carry[1], moment)),
-            (due & (clock.examples > 0), put_rows(state, means.index, rows)),
-        )
+        state = close_rows_if(due & (clock.examples > 0), put_rows(state, means.index, rows), moment)
     skipped = clock.skipped + jnp.sum(present & ~usable, dtype=dropped.dtype) + dropped
     examples = Sum(*(jnp.where(due, 0, part) for part in examples))
     return state.replace(clock=pack(Clock(*examples, moment.step, skipped))), due

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from alx._replicas import AxisName
-from alx._trees import PyTree, map_alike, unpack
+from alx._trees import PyTree, all_finite, map_alike, unpack
 from alx.multipliers import pooling
 from alx.multipliers.ledger import Ledger, typical_weight
 from alx.multipliers.measurement import Measurement, checked
@@ -72,7 +72,9 @@ def _penalty(state: DualState, measured: Measurement) -> tuple[Array, Measuremen
     violation = measured_violation(state, measured)
     if measured.index is not None:
         measured = pooling.over_repeats(measured, pooling.in_range(measured, state.shape[0]), state.shape[0])
-        state = take_rows(state, measured.index)
+        size, state = state.shape[0], take_rows(state, measured.index)
+        # Always true. It makes `observe` wait for this read, so that it can write the state in place.
+        violation = violation.replace(index=jnp.where(all_finite(cells_of(state)), violation.index, size))
     value = measured.value
     if measured.surrogate is not None:
         value = lax.stop_gradient(value) + (measured.surrogate - lax.stop_gradient(measured.surrogate))

@@ -112,7 +112,15 @@ def _map_rows(function: Callable[..., Array], state: DualState, *others: DualSta
 
 def take_rows(state: DualState, index: Array | None) -> DualState:
     """The state of the given rows alone, or all of it for None."""
-    return state if index is None else _map_rows(lambda leaf: leaf.at[index].get(mode="clip"), state)
+    if index is None:
+        return state
+
+    def take(leaf: Array) -> Array:
+        rows = leaf.at[index].get(mode="clip")
+        # Through a buffer of their own, or XLA repeats the read after `put_rows` and has to copy the state.
+        return jnp.zeros_like(rows).at[jnp.arange(len(rows))].set(rows)
+
+    return _map_rows(take, state)
 
 
 def put_rows(state: DualState, index: Array, rows: DualState) -> DualState:

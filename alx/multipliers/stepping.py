@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from alx._trees import all_finite, pack, select, unpack
 from alx.methods.protocol import Feedback, Method
 from alx.multipliers.ledger import Ledger, add_to_history, add_to_window, empty_window, window_mean
-from alx.multipliers.state import Cells, DualState, cells_of, per_cell, with_cells
+from alx.multipliers.state import Cells, DualState, cells_of, per_cell, put_rows, take_rows, with_cells
 
 
 class Moment(NamedTuple):
@@ -31,9 +31,21 @@ def advance(state: DualState, violation: Array, weight: Array, moment: Moment) -
     return with_cells(state, cells), jnp.sum(dropped, dtype=violation.dtype)
 
 
-def close_all(state: DualState, moment: Moment) -> DualState:
-    nothing = jnp.zeros_like(state.bound)
-    return advance(state, nothing, nothing, moment)[0]
+def close_rows_if(condition: Array, state: DualState, moment: Moment) -> DualState:
+    """Close the windows that earlier batches left open on other rows.
+
+    Going by blocks keeps a large state in place, where one pass under `lax.cond` would copy it at every step.
+    """
+    rows = state.shape[0]
+    block = min(rows, 4096)
+
+    def close(i: Array, state: DualState) -> DualState:
+        index = i * block + jnp.arange(block, dtype=i.dtype)
+        part = take_rows(state, index)
+        nothing = jnp.zeros_like(part.bound)
+        return put_rows(state, index, advance(part, nothing, nothing, moment)[0])
+
+    return lax.fori_loop(0, jnp.where(condition, -(-rows // block), 0), close, state)
 
 
 def _record(method: Method, cell: Cells, violation: Array, weight: Array) -> tuple[Ledger, Array]:

@@ -44,7 +44,7 @@ def nearest(
     start = offset if target is None else linear.apply(target) + offset
 
     def revise(search: Search) -> Search:
-        solution = linear.solve(search.working, target, offset, damping)
+        solution = linear.solve(search.working, target, offset, damping, search.multipliers)
         pulling = search.working & ~equality & (solution.multipliers < 0)
         multipliers, released = _release(search.multipliers, solution.multipliers, pulling, linear.exact)
         moved = linear.apply(solution.change)
@@ -72,7 +72,7 @@ def _release(
 ) -> tuple[Vector, Vector]:
     """Which pulling rows to free. Going towards `trial` only until a multiplier reaches 0 cannot cycle."""
     if not one_at_a_time:
-        return multipliers, pulling
+        return where(pulling, 0, trial), pulling
     reach = where(pulling, each(ratio, multipliers, multipliers - trial), 1)
     share = -(-reach).max()
     released = pulling & ~(reach > share)

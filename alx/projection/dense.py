@@ -47,7 +47,12 @@ class Dense:
         return Vector([self.matrix @ coordinates.parts[0]])
 
     def solve(
-        self, working: Vector | None, target: Vector | None, offset: Vector, damping: Array | float
+        self,
+        working: Vector | None,
+        target: Vector | None,
+        offset: Vector,
+        damping: Array | float,
+        guess: Vector | None = None,
     ) -> Solution:
         rows = True if working is None else working.parts[0]
         u, s, vt = self.whole if working is None else _svd(jnp.where(rows[:, None], self.matrix, 0))  # type: ignore[index]

@@ -45,6 +45,11 @@ class Linearization(Protocol):
     def apply(self, coordinates: Vector) -> Vector: ...
 
     def solve(
-        self, working: Vector | None, target: Vector | None, offset: Vector, damping: Array | float
+        self,
+        working: Vector | None,
+        target: Vector | None,
+        offset: Vector,
+        damping: Array | float,
+        guess: Vector | None = None,
     ) -> Solution:
-        """None means all rows for `working`, and zero for `target`."""
+        """None means all rows for `working`, and zero for `target`. `guess` is at the multipliers."""

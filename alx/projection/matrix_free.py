@@ -45,7 +45,12 @@ class MatrixFree:
         return self.push(coordinates) * self.inverse_norms
 
     def solve(
-        self, working: Vector | None, target: Vector | None, offset: Vector, damping: Array | float
+        self,
+        working: Vector | None,
+        target: Vector | None,
+        offset: Vector,
+        damping: Array | float,
+        guess: Vector | None = None,
     ) -> Solution:
         scale = self.inverse_norms if working is None else where(working, self.inverse_norms, 0)
         excess = where(scale > 0, offset if target is None else self.apply(target) + offset, 0)
@@ -53,6 +58,8 @@ class MatrixFree:
         found = conjugate_residuals(
             lambda y: self.push(self.pull(y * scale)) * scale + y * damping,
             excess * ratio(1, size),
+            # Dependent rows have many sets of multipliers. Staying near the last keeps the search from cycling.
+            None if guess is None else where(scale > 0, guess * ratio(1, size), 0),
             self.max_iterations,
         )
         y, rest = found.solution * size, found.residual * size
@@ -106,7 +113,9 @@ class Iterate(NamedTuple):
     iteration: Array
 
 
-def conjugate_residuals(operator: Callable[[Vector], Vector], b: Vector, max_iterations: int) -> Iterate:
+def conjugate_residuals(
+    operator: Callable[[Vector], Vector], b: Vector, guess: Vector | None, max_iterations: int
+) -> Iterate:
     """A least-squares solution of Ay = b, for A symmetric and positive semi-definite with norm about 1.
 
     Conjugate gradients, as in `jax.scipy.sparse.linalg`, diverge when A is singular and b is not in its
@@ -127,5 +136,7 @@ def conjugate_residuals(operator: Callable[[Vector], Vector], b: Vector, max_ite
         return Iterate(solution, residual, direction, image, energy, stalled, converged, last.iteration + 1)
 
     zero = b.zeros()
-    start = Iterate(zero, b, zero, zero, 0 * goal, goal < 0, ~(goal > 0), jnp.zeros((), jnp.int32))
+    solution, residual = (zero, b) if guess is None else (guess, b - operator(guess))
+    solved = ~(residual.norm() > goal)
+    start = Iterate(solution, residual, zero, zero, 0 * goal, goal < 0, solved, jnp.zeros((), jnp.int32))
     return lax.while_loop(lambda state: ~state.converged & (state.iteration < max_iterations), iterate, start)

@@ -105,18 +105,22 @@ def test_narrow_indices_and_rows_with_several_elements():
 
 
 def test_a_window_closes_on_rows_from_earlier_batches():
-    batches = Measurement(jnp.array([[0.4], [0.2], [0.8]]), index=jnp.array([[0], [1], [0]]))
-    _, (multipliers, _) = feed_many(alx.init(np.zeros(3)), batches, update_examples=3)
-    close(multipliers, [[0, 0, 0], [0, 0, 0], [0.3, 0.1, 0]])
+    batches = Measurement(jnp.array([[0.4], [0.2], [0.8]]), index=jnp.array([[0], [4999], [0]]))
+    _, (multipliers, _) = feed_many(alx.init(np.zeros(5000)), batches, update_examples=3)
+    close(multipliers[:, [0, 4999, 1]], [[0, 0, 0], [0, 0, 0], [0.3, 0.1, 0]])
 
 
-def test_a_donated_indexed_step_needs_no_copy_of_the_state():
-    state = alx.at_most(0.0, shape=100_000)
-    compiled = (
-        jax.jit(step, donate_argnums=0).lower(state, Measurement(jnp.ones(8), index=jnp.arange(8))).compile()
-    )
-    entry = compiled.as_text().split("ENTRY")[1]
-    assert not [line for line in entry.splitlines() if "[100000" in line and " copy(" in line]
+@pytest.mark.parametrize("weight", [None, np.ones(8)])
+def test_a_donated_indexed_step_needs_no_copy_of_the_state(weight):
+    def train(state, x, index):
+        gradient, violation = jax.grad(
+            lambda x: alx.penalty(state, Measurement(jnp.tanh(x), weight=weight, index=index)), has_aux=True
+        )(x)
+        return alx.observe(state, violation)[0], gradient
+
+    state = jax.eval_shape(lambda: alx.at_most(0.0, shape=10**7, method=alx.methods.phr()))
+    compiled = jax.jit(train, donate_argnums=0).lower(state, jnp.ones(8), jnp.arange(8)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**7
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,239 @@
+"""What a constraint costs per step, in compile time and in memory. It needs Linux, to pin a core.
+
+Run from the repository's root: python -m benchmarks.speed [section ...]
+"""
+
+import argparse
+import functools
+import importlib.util
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import alx
+from benchmarks import timing
+from benchmarks.timing import Case, compare
+
+ADAM = optax.adam(1e-4)
+
+
+class MLP(nn.Module):
+    width: int
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.relu(nn.Dense(self.width)(nn.relu(nn.Dense(self.width)(x))))
+        return nn.Dense(64, name="head")(x)
+
+
+class Transformer(nn.Module):
+    width: int
+    depth: int
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Dense(self.width)(x)
+        for _ in range(self.depth):
+            x += nn.MultiHeadAttention(self.width // 64)(nn.LayerNorm()(x))
+            x += nn.Dense(self.width)(nn.gelu(nn.Dense(4 * self.width)(nn.LayerNorm()(x))))
+        return nn.Dense(64, name="head")(nn.LayerNorm()(x))
+
+
+class Job:
+    """Regression, with each output's mean square as a value to constrain. Cases share nothing but data."""
+
+    def __init__(self, model, shape):
+        random = np.random.default_rng(0)
+        self.model, self.batch = model, (random.normal(size=shape), random.normal(size=(*shape[:-1], 64)))
+        self.params = jax.jit(model.init)(jax.random.key(0), self.batch[0])["params"]
+        self.size = optax.tree.size(self.params)
+
+    def measure(self, params, batch):
+        out = self.model.apply({"params": params}, batch[0])
+        return jnp.mean((out - batch[1]) ** 2), jnp.mean(out.reshape(-1, 64) ** 2, 0)
+
+    def case(self, duals=None, penalty=None, observe=None, tx=ADAM):
+        def step(state, batch):
+            params, opt_state, duals = state
+
+            def objective(params):
+                loss, values = self.measure(params, batch)
+                term, violation = penalty(duals, values) if penalty else (0, None)
+                return loss + term, (loss, violation)
+
+            grads, (loss, violation) = jax.grad(objective, has_aux=True)(params)
+            updates, opt_state = tx.update(grads, opt_state, params)
+            return (
+                optax.apply_updates(params, updates),
+                opt_state,
+                observe and observe(duals, violation, loss),
+            )
+
+        return Case(step, (self.params, tx.init(self.params), duals), self.batch)
+
+    def by_hand(self):
+        return self.case(
+            jnp.zeros(()),
+            lambda multiplier, values: (multiplier * (values.mean() - 0.05), values.mean() - 0.05),
+            lambda multiplier, violation, _: jnp.maximum(multiplier + 0.01 * violation, 0),
+        )
+
+    def with_alx(self, duals, select):
+        return self.case(
+            duals,
+            lambda duals, values: alx.penalty(duals, select(values)),
+            lambda duals, violation, loss: alx.observe(duals, violation, loss=loss, update_examples=1)[0],
+        )
+
+    def method(self, name):
+        return self.with_alx(alx.at_most(0.05, method=getattr(alx.methods, name)()), jnp.mean)
+
+    def array(self, count=64):
+        return self.with_alx(alx.at_most(0.05, shape=count), lambda values: jnp.resize(values, count))
+
+    def named(self):
+        duals = {f"output {i}": alx.at_most(0.05) for i in range(64)}
+        return self.with_alx(duals, lambda values: dict(zip(duals, values, strict=True)))
+
+    def projected(self, select):
+        size = optax.tree.norm(select(self.params), squared=True)
+        return self.case(
+            tx=alx.projected(ADAM, lambda p: optax.tree.norm(select(p), squared=True) / size - 1)
+        )
+
+
+def compare_all(title, job, steps, rounds):
+    job.by_hand()  # The first compilation pays for starting the compiler.
+    methods = ("auto", "rectified", "phr", "lagrangian", "pid")
+    cases = {"hand-written multiplier": job.by_hand(), "control": job.by_hand()}
+    cases |= {name: job.method(name) for name in methods}
+    pairs = [(name, "hand-written multiplier") for name in ("control", *methods)]
+    compare(f"{title}, {job.size:,} parameters", cases, pairs, steps, rounds)
+    cases.clear()
+    cases = {"array of 64": job.array(), "64 named": job.named(), "unconstrained": job.case()}
+    cases["projected, one layer's norm"] = job.projected(lambda params: params["head"])
+    cases["projected, norm of all parameters"] = job.projected(lambda params: params)
+    pairs = [("64 named", "array of 64"), *((name, "unconstrained") for name in cases if "projected" in name)]
+    compare("", cases, pairs, steps, rounds)
+
+
+def small():
+    compare_all("MLP, batch 256", Job(MLP(160), (256, 96)), 50, 60)
+
+
+def large():
+    on_cpu = jax.default_backend() == "cpu"
+    model, shape = (Transformer(512, 8), (8, 128, 64)) if on_cpu else (Transformer(1024, 12), (32, 512, 64))
+    compare_all(f"Transformer, {shape[0]} × {shape[1]} tokens", Job(model, shape), 1 if on_cpu else 2, 11)
+
+
+def growth():
+    job, wider = Job(MLP(160), (256, 96)), Job(MLP(640), (256, 96))
+    cases = {"640 constraints": job.array(640), "64 constraints": job.array(64)}
+    pairs = [("640 constraints", "64 constraints")]
+    for name, make in {
+        "unconstrained": Job.case,
+        "auto": lambda j: j.method("auto"),
+        "projected": lambda j: j.projected(lambda p: p),
+    }.items():
+        cases |= {f"{name}, {j.size:,} parameters": make(j) for j in (wider, job)}
+        pairs.append(tuple(cases)[-2:])
+    compare("Ten times the constraints, and ten times the parameters", cases, pairs, 20, 30)
+
+
+def indexed():
+    def step(state, values):
+        dual, key = state
+        key, draw = jax.random.split(key)
+        measured = alx.Measurement(values, index=jax.random.randint(draw, (1024,), 0, dual.shape[0]))
+        gradient, violation = jax.grad(lambda v: alx.penalty(dual, measured.replace(value=v)), has_aux=True)(
+            values
+        )
+        return alx.observe(dual, violation, loss=gradient.sum())[0], key
+
+    values = np.random.default_rng(0).normal(size=1024)
+    cases = {
+        f"{n:,} rows": Case(step, (alx.at_most(0.0, shape=n), jax.random.key(0)), values)
+        for n in (10**7, 10**4)
+    }
+    compare(
+        "One multiplier per example, 1,024 fresh rows a step, and no model", cases, [tuple(cases)], 50, 30
+    )
+
+
+def manifolds():
+    """A tied autoencoder, trained on 256 rows a step, whose matrix has unit rows or orthonormal columns."""
+
+    def unit_rows(w):
+        return jnp.sum(w**2, 1) - 1
+
+    def orthogonality(w):
+        return w.T @ w - jnp.eye(w.shape[1])
+
+    def renormalize(w):
+        return w / jnp.linalg.norm(w, axis=1, keepdims=True)
+
+    def retract(w):
+        q, r = jnp.linalg.qr(w)
+        return q * jnp.sign(jnp.diag(r))
+
+    def step(state, x, tx, fix, constraint):
+        w, opt_state, worst = state
+        gradient = jax.grad(lambda w: jnp.mean((nn.relu(x @ w.T) @ w * (w.shape[1] / len(w)) - x) ** 2))(w)
+        update, opt_state = tx.update(gradient, opt_state, w)
+        w = fix(w + update)
+        with jax.default_matmul_precision("highest"):
+            return w, opt_state, jnp.maximum(worst, jnp.nan_to_num(abs(constraint(w)), nan=jnp.inf).max())
+
+    random, adam = np.random.default_rng(0), optax.adam(1e-3)
+    for constraint, fix, rows, columns, steps in (
+        (unit_rows, renormalize, 16_384, 512, 2),
+        (orthogonality, retract, 5120, 128, 10),
+    ):
+        cases = {}
+        for n in (rows // 10, rows):
+            w, x = fix(jnp.asarray(random.normal(size=(n, columns)))), random.normal(size=(256, columns))
+            for name, tx, after in (
+                ("projected", alx.projected(adam, constraint), lambda w: w),
+                (fix.__name__, adam, fix),
+            ):
+                train = functools.partial(step, tx=tx, fix=after, constraint=constraint)
+                cases[f"{name}, {n:,} × {columns}"] = Case(train, (w, tx.init(w), jnp.zeros(())), x)
+        names = list(cases)
+        compare(constraint.__name__, cases, [names[:2], names[2:], (names[2], names[0])], steps, 20)
+        print(
+            "Worst residual over",
+            21 * steps,
+            "steps:",
+            {name: f"{case.state[2]:.1e}" for name, case in cases.items()},
+        )
+
+
+def cooper():
+    if importlib.util.find_spec("cooper") is None:
+        print('\nCooper is not installed: pip install ".[benchmarks,cooper]"')
+        return
+    from benchmarks import adult_in_cooper
+
+    cases = {"Cooper": adult_in_cooper.InCooper(), "alx": adult_in_cooper.in_alx()}
+    compare("The Adult job", cases, [("Cooper", "alx")], 50, 40)
+
+
+def main():
+    sections = {f.__name__: f for f in (small, large, growth, indexed, manifolds, cooper)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
+    parser.add_argument("--no-pin", action="store_true", help="use every core, as for a GPU")
+    args = parser.parse_args()
+    if not args.no_pin:
+        timing.pin_to_one_core()
+    print(timing.hardware())
+    for name in args.sections or sections:
+        sections[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""Timing whole jitted steps against each other, interleaved within one run."""
+
+import os
+import platform
+import re
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+
+def pin_to_one_core():
+    """Call before JAX starts. On two cores a step with more work can measure faster than one with less."""
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+def hardware():
+    device = jax.devices()[0]
+    if device.platform != "cpu":
+        return f"{device.device_kind}, JAX {jax.__version__}"
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores = len(os.sched_getaffinity(0))
+    return f"{name[1] if name else platform.machine()}, {cores} core(s), JAX {jax.__version__}"
+
+
+class Case:
+    """A step(state, batch) -> state, jitted with its state donated, as a training loop calls it."""
+
+    def __init__(self, step, state, batch):
+        self.state, self.batch = jax.tree.map(jax.numpy.array, (state, batch))
+        self.step = jax.jit(step, donate_argnums=0)
+        start = time.perf_counter()
+        memory = self.step.lower(self.state, self.batch).compile().memory_analysis()
+        self.compile_time = time.perf_counter() - start
+        self.peak_memory = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+        self.peak_memory += memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+    def run(self, steps):
+        for _ in range(steps):
+            self.state = self.step(self.state, self.batch)
+        jax.block_until_ready(self.state)
+
+
+def interleave(cases, steps, rounds):
+    """Seconds per step for each case in each round. The order is shuffled every round."""
+    random, times = np.random.default_rng(0), {name: [] for name in cases}
+    for case in cases.values():
+        case.run(steps)
+    for _ in range(rounds):
+        for name in random.permutation(list(cases)):
+            start = time.perf_counter()
+            cases[name].run(steps)
+            times[name].append((time.perf_counter() - start) / steps)
+    return {name: np.array(seconds) for name, seconds in times.items()}
+
+
+def compare(title, cases, pairs, steps, rounds):
+    """Print, for each (case, baseline), the median ratio of times over rounds, and of compile time and memory."""
+    times = interleave(cases, steps, rounds)
+    print(f"\n{title}\n| Case | Against | Step, ms | Time | Compile time | Peak memory |")
+    for name, base in pairs:
+        row = f"| {name} | {base} | {1e3 * np.median(times[name]):.3g} | {np.median(times[name] / times[base]):.2f}× |"
+        if isinstance(cases[name], Case) and isinstance(cases[base], Case):
+            row += f" {cases[name].compile_time / cases[base].compile_time:.1f}× |"
+            row += f" {cases[name].peak_memory / cases[base].peak_memory:.2f}× ({cases[name].peak_memory / 2**20:,.0f} MiB) |"
+        print(row, flush=True)

@@ -17,7 +17,8 @@ def is_inexact(leaf: Any) -> bool:
 
 def all_finite(tree: PyTree) -> Array:
     leaves = [leaf for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
-    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in leaves], bool))
+    # 0·x is NaN unless x is finite, and a CPU sums floats much faster than it reduces bools.
+    return jnp.all(jnp.array([jnp.sum(leaf * 0) == 0 for leaf in leaves], bool))
 
 
 def select(condition: Array, new: T, old: T) -> T:

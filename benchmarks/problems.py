@@ -249,3 +249,75 @@ def certify(problem):
     unique = not active.any() or np.linalg.matrix_rank(normals[active]) == active.sum()
     parts = dict(zip(names, np.split(multipliers, np.cumsum(sizes)[:-1]), strict=True))
     return Optimum(float(loss), parts if unique else None, float(abs(multipliers).max()), float(curvature))
+
+
+def robust_ball():
+    def evaluate(w, x, y):
+        return optax.huber_loss(x @ w, y).mean(), {"l4": jnp.sum(w**4)}
+
+    return Problem(np.zeros(11), evaluate, {"l4": ("at_most", 0.002)}, diabetes())
+
+
+def confident_classifier(batch=None):
+    x, y = datasets.load_wine(return_X_y=True)
+
+    def evaluate(w, x, labels):
+        logits = x @ w.reshape(14, 3)
+        entropy = -jnp.sum(jax.nn.softmax(logits) * jax.nn.log_softmax(logits), 1).mean()
+        return optax.softmax_cross_entropy(logits, labels).mean() + 0.005 * (w @ w), {"entropy": entropy}
+
+    return Problem(np.zeros(42), evaluate, {"entropy": ("at_least", 0.6)}, (features(x), np.eye(3)[y]), batch)
+
+
+def class_shares(batch=None):
+    x, y = digits(range(5), 300)
+
+    def evaluate(w, x, labels):
+        logits = x @ w.reshape(13, 5)
+        loss = optax.softmax_cross_entropy(logits, labels).mean() + 0.02 * (w @ w)
+        return loss, {"shares": jax.nn.softmax(logits).mean(0)[:4]}
+
+    shares = np.array([0.3, 0.25, 0.2, 0.15])
+    return Problem(np.zeros(65), evaluate, {"shares": ("equal_to", shares)}, (x, np.eye(5)[y]), batch)
+
+
+def enclosing_ball():
+    """The smallest ball around 150 irises: a linear loss, and one constraint per flower."""
+    flowers = features(datasets.load_iris().data)[:, :4]
+
+    def evaluate(z):
+        return z[4], {"distances": 1 + jnp.sum((flowers - z[None, :4]) ** 2, 1) / 10 - z[4]}
+
+    return Problem(np.zeros(5), evaluate, {"distances": ("at_most", np.ones(150))})
+
+
+def water_filling():
+    gains = np.linalg.svd(features(datasets.load_wine().data))[1][:10] / 10
+
+    def evaluate(z):
+        return -jnp.sum(jnp.log(1 + gains * jax.nn.softplus(z))), {"power": jax.nn.softplus(z).sum()}
+
+    return Problem(np.zeros(10), evaluate, {"power": ("at_most", 20.0)})
+
+
+def group_errors(batch=None):
+    def evaluate(w, x, y):
+        errors = (x @ w - y) ** 2
+        older = jnp.stack([x[:, 0] > 0, x[:, 0] <= 0], 1)
+        return jnp.sum(jnp.sqrt(w**2 + 0.01)), {"errors": mean_of(errors[:, None], older)}
+
+    return Problem(np.zeros(11), evaluate, {"errors": ("at_most", np.full(2, 0.6))}, diabetes(), batch)
+
+
+# Written after the rule of `auto` was fixed, and not used to change it.
+HELD_OUT = {
+    "Huber in an l4 ball": robust_ball,
+    "entropy floor": confident_classifier,
+    "entropy floor, noisy": lambda: confident_classifier(64),
+    "class shares": class_shares,
+    "class shares, noisy": lambda: class_shares(128),
+    "enclosing ball": enclosing_ball,
+    "water filling": water_filling,
+    "group errors": group_errors,
+    "group errors, noisy": lambda: group_errors(256),
+}

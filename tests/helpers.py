@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax import lax
 
 import alx
@@ -89,7 +90,13 @@ def toward(target):
     return lambda x: 0.5 * jnp.sum((x - jnp.asarray(target)) ** 2)
 
 
+def require_devices(count):
+    if jax.default_backend() != "cpu" and jax.device_count() < count:
+        pytest.skip(f"needs {count} accelerators")
+
+
 def mesh(shape=(DEVICES,), names=("batch",), kind=jax.sharding.AxisType.Auto):
+    require_devices(np.prod(shape))
     return jax.make_mesh(
         shape, names, axis_types=(kind,) * len(shape), devices=jax.devices()[: np.prod(shape)]
     )
@@ -108,6 +115,7 @@ def on_replicas(mode, function, state, batch, devices=DEVICES):
         stacked = lambda *args: jax.tree.map(lambda x: x[None], function(*args))  # noqa: E731
         results = jax.jit(jax.shard_map(stacked, out_specs=jax.P("batch"), **specs))(state, batch)
     else:
+        require_devices(devices if mode == "pmap" else 1)
         shards = jax.tree.map(lambda x: np.reshape(x, (devices, -1, *np.shape(x)[1:])), batch)
         mapped = getattr(jax, mode)(function, axis_name="batch", in_axes=(None, 0))
         results = (jax.jit(mapped) if mode == "vmap" else mapped)(state, shards)

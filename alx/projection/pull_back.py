@@ -59,7 +59,7 @@ def _corrected(problem: Problem, linear: Linearization, step: Vector) -> Landing
         solution, _ = nearest(linear, None, distances(linear, best.residuals), attempt.damping)
         change = linear.step(solution.change)
         residuals = problem.evaluate(problem.landing(best.step + change))
-        length, remaining = change.norm(), distance(linear, residuals)
+        length, remaining = solution.change.norm(), distance(linear, residuals)
         rounding = jnp.maximum(2 * ratio(abs(change).dot(problem.resolution()), length), best.rounding)
         promised = best.distance - solution.residual.norm()
         helped = best.distance - remaining > jnp.maximum(0.1 * promised, 0)

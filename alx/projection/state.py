@@ -78,19 +78,19 @@ def with_outcome(
 
 
 def with_step(
-    state: ProjectionState, problem: Problem, step: Vector, least_length: Array | float
+    state: ProjectionState, problem: Problem, step: Vector, length: Array
 ) -> ProjectionState:
     """Remember where `step` leads, and notice if the step before did not lead here."""
     here = _fingerprint(problem.point)
     precision = max(float(jnp.finfo(dtype).eps) for dtype in (jnp.float32, *problem.storage))
-    margin = (100 * precision + 0.01 * state.step_length / (1 + problem.point.norm())) * here
+    margin = 100 * precision * here + 0.02 * state.step_length * jnp.sqrt(here)  # The update may be bfloat16.
     altered = (state.fingerprint > 0) & (abs(here - state.fingerprint) > margin)
     return state._replace(
         altered=counted(state.altered, altered),
-        step_length=jnp.maximum(step.norm(), least_length),
+        step_length=length,
         fingerprint=_fingerprint(problem.landing(step)),
     )
 
 
 def _fingerprint(point: Vector) -> Array:
-    return each(jnp.square, point + 0.5).sum()  # Constant on neither a sphere nor a simplex.
+    return jnp.sum((max(point.parts, key=jnp.size) + 0.5) ** 2)  # Constant on neither a sphere nor a simplex.

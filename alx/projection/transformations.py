@@ -128,7 +128,7 @@ def _projected_step(
     landing = pull_back.land(problem, linear, step)
     converged = gradient_converged & step_converged & landing.converged
     state = with_outcome(state, linear, landing.residuals, landing.distance - landing.rounding, converged)
-    state = with_step(state, problem, landing.step, least_reach)
+    state = with_step(state, problem, landing.step, jnp.maximum(step.norm(), least_reach))
     residual = jnp.where(jnp.isfinite(landing.distance + step.norm()), state.residual, jnp.nan)
     return problem.put(updates, landing.step), state._replace(residual=residual, inner_state=inner_state)
 

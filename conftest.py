@@ -1,5 +1,7 @@
 """Settings shared by the tests and the doctests."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -8,9 +10,12 @@ import pytest
 import alx
 
 jax.config.update("jax_num_cpu_devices", 4)
-# Compiling dominates the run time of these small programs.
-jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# Compiling is nearly all of the time that these small programs take.
+jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version__.startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @pytest.fixture(autouse=True)

@@ -77,9 +77,7 @@ def with_outcome(
     )
 
 
-def with_step(
-    state: ProjectionState, problem: Problem, step: Vector, length: Array
-) -> ProjectionState:
+def with_step(state: ProjectionState, problem: Problem, step: Vector, length: Array) -> ProjectionState:
     """Remember where `step` leads, and notice if the step before did not lead here."""
     here = _fingerprint(problem.point)
     precision = max(float(jnp.finfo(dtype).eps) for dtype in (jnp.float32, *problem.storage))

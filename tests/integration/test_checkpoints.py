@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import pytest
 from flax import serialization
 
 import alx
@@ -23,6 +24,7 @@ def save_and_restore(path, state, like):
         return checkpointer.restore(path / "state", like)
 
 
+@pytest.mark.slow
 def test_orbax_resumes_mid_window_bit_for_bit_and_from_four_devices_on_one(tmp_path):
     step = jax.jit(job.step)
     batches = [jax.tree.map(lambda x, i=i: x[i], job.batches()) for i in range(job.STEPS)]

@@ -1,5 +1,6 @@
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from scipy import optimize
 
 import alx
@@ -7,6 +8,7 @@ from examples import adult, adult_data, peak
 from tests.helpers import close
 
 
+@pytest.mark.slow
 def test_adult_meets_the_bound():
     training, test = adult_data.load()
     assert (len(training.label), training.label.sum(), len(test.label), test.label.sum()) == (

@@ -35,6 +35,7 @@ def test_four_replicas_reproduce_one_device(mode):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("rows", "columns"), [(3, 2), (70, 80)], ids=["tall", "matrix-free"])
+@pytest.mark.slow
 def test_the_other_jacobians_reproduce_one_device(mode, rows, columns):
     def update(x, batch, axis_name="batch"):
         tx = alx.projected(
@@ -49,6 +50,7 @@ def test_the_other_jacobians_reproduce_one_device(mode, rows, columns):
 
 
 @pytest.mark.parametrize(("kind", "many"), [(AxisType.Auto, False), (AxisType.Explicit, True)])
+@pytest.mark.slow
 def test_a_sharded_batch_and_sharded_parameters_reproduce_one_device(kind, many):
     expected, (params, _, duals) = on_one_device(many), job.start()
     with jax.set_mesh(mesh((2, 2), ("data", "model"), kind)):
@@ -109,6 +111,7 @@ def test_collectives_do_not_grow_with_the_constraints(count):
 @pytest.mark.skipif(
     not socket.gethostbyname(socket.gethostname()).startswith("127."), reason="Gloo would leave loopback"
 )
+@pytest.mark.slow
 def test_two_processes_reproduce_one(tmp_path):
     def train(processes):
         path = tmp_path / f"{processes}.npz"

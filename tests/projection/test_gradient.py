@@ -109,13 +109,13 @@ def test_many_constraints_take_a_few_copies_of_the_parameters(monkeypatch):
     monkeypatch.setattr(geometry, "MatrixFree", lambda *args: built.append(1) or MatrixFree(*args))
     tx, w = (
         alx.projected(optax.sgd(0.1), lambda w: (w**2).sum(1) - 1),
-        jax.ShapeDtypeStruct((16_384, 512), float),
+        jax.ShapeDtypeStruct((16_384, 512), jnp.float32),
     )
     memory = jax.jit(tx.update).lower(w, tx.init(w), w).compile().memory_analysis()
     assert built and memory.temp_size_in_bytes < 12 * 4 * 16_384 * 512
 
 
 def test_a_problem_too_large_is_refused_with_its_size():
-    tx, w = alx.project_gradient(lambda w: w.T @ w), jax.ShapeDtypeStruct((4, 100_000), float)
+    tx, w = alx.project_gradient(lambda w: w.T @ w), jax.ShapeDtypeStruct((4, 100_000), jnp.float32)
     with pytest.raises(ValueError, match="10,000,000,000 constraints on 400,000 parameters"):
         jax.eval_shape(tx.update, w, tx.init(w), w)

@@ -1,0 +1,68 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import alx
+from docs import make_api
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[] if page.name == "README.md" else [pytest.mark.slow])
+        for page in PAGES
+        if python_blocks(page)
+    ],
+)
+def test_python_blocks_run_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    with jax.numpy_rank_promotion("allow"):
+        for block in python_blocks(page):
+            if "import nnx" not in block or jax.__version__ != "0.12.2":  # There flax.nnx does not import.
+                exec(compile(block, page.name, "exec"), names)
+
+
+def test_the_api_reference_is_current_and_whole():
+    assert make_api.PAGE.read_text(encoding="utf-8") == make_api.render(), "run python -m docs.make_api"
+    listed = {name for _, names in make_api.SECTIONS.values() for name in names.split()}
+    assert listed >= {*alx.__all__, *alx.methods.__all__} - {"methods", "rates"}
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.mark.slow
+@pytest.mark.notebook
+@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_run(notebook, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "nbconvert",
+        "--execute",
+        "--to",
+        "notebook",
+        "--output-dir",
+        tmp_path,
+        notebook,
+    ]
+    subprocess.run(
+        command, check=True, env={name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    )
+    assert "image/png" in (tmp_path / notebook.name).read_text(encoding="utf-8")

@@ -19,9 +19,7 @@ class AddsGradient(optax.GradientTransformationExtraArgs):
 
 def inner_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"optimizer must be an Optax transformation such as optax.adam(1e-3), but got {optimizer!r}."
-        )
+        raise TypeError(f"optimizer must be an Optax transformation such as optax.adam(1e-3), but got {optimizer!r}.")
     return optax.with_extra_args_support(optimizer)
 
 
@@ -33,9 +31,7 @@ def check_function(name: str, function: Any) -> None:
 def constraint_args(params: PyTree, extra_args: dict[str, Any]) -> tuple[Any, ...]:
     """Check what an update was given, and return the constraint's arguments after `params`."""
     if params is None:
-        raise ValueError(
-            "params is None, but the constraint needs it: call update(grads, opt_state, params)."
-        )
+        raise ValueError("params is None, but the constraint needs it: call update(grads, opt_state, params).")
     args = extra_args.get("constraint_args", ())
     if type(args) not in (tuple, list):
         raise TypeError(
@@ -43,3 +39,11 @@ def constraint_args(params: PyTree, extra_args: dict[str, Any]) -> tuple[Any, ..
             "For one argument write constraint_args=(batch,)."
         )
     return tuple(args)
+
+
+def call(function: Callable[..., PyTree], params: PyTree, args: tuple[Any, ...]) -> PyTree:
+    try:
+        return function(params, *args)
+    except TypeError as error:
+        error.add_note(f"The constraint was called with params and the {len(args)} constraint_args given to update.")
+        raise

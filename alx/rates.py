@@ -259,14 +259,10 @@ def _gaps(rates: Measurement) -> Measurement:
     )
 
 
-def _confusions(
-    logits: Any, labels: Any, groups: Any, num_groups: int, mask: Any
-) -> tuple[_Confusion, _Confusion]:
+def _confusions(logits: Any, labels: Any, groups: Any, num_groups: int, mask: Any) -> tuple[_Confusion, _Confusion]:
     """The counts for hard and for soft predictions."""
     if getattr(logits, "dtype", None) == np.bool_:
-        raise TypeError(
-            "logits holds bools. Pass the model's real-valued scores, before any sigmoid or threshold."
-        )
+        raise TypeError("logits holds bools. Pass the model's real-valued scores, before any sigmoid or threshold.")
     logits = _column("logits", _checks.floats("logits", logits), None)
     rows = len(logits)
     present, valid = np.ones(rows, bool), jnp.isfinite(logits)
@@ -299,11 +295,7 @@ def _confusions(
 
 def _column(name: str, array: Any, rows: int | None) -> Any:
     if array.ndim == 0 or array.shape[1:] not in ((), (1,)) or rows not in (None, len(array)):
-        hint = (
-            "For two classes pass logits[:, 1] - logits[:, 0]."
-            if rows is None
-            else "Give one entry per logit."
-        )
+        hint = "For two classes pass logits[:, 1] - logits[:, 0]." if rows is None else "Give one entry per logit."
         raise ValueError(
             f"{name} must have shape ({rows or 'n'},) or ({rows or 'n'}, 1), but has {array.shape}. {hint}"
         )
@@ -314,9 +306,7 @@ def _categories(name: str, given: Any, count: int, rows: int, present: Any) -> t
     """Whole numbers below `count`, as floats, and which of them are."""
     array = _column(name, _checks.numbers(name, given), rows).astype(_checks.default_float())
     valid = (array >= 0) & (array < count) & (array == array.round())
-    expected = f"whole numbers from 0 to {count - 1}" + (
-        " (for more, set num_groups)" if name == "groups" else ""
-    )
+    expected = f"whole numbers from 0 to {count - 1}" + (" (for more, set num_groups)" if name == "groups" else "")
     return array, _checks.require(valid | ~present, name, array, expected)
 
 

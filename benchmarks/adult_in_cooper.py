@@ -54,9 +54,7 @@ class InCooper:
     def __init__(self):
         torch.set_num_threads(1)
         features, label, male = (torch.tensor(column, dtype=torch.float32) for column in BATCH)
-        model = torch.nn.Sequential(
-            torch.nn.Linear(features.shape[1], 64), torch.nn.ReLU(), torch.nn.Linear(64, 1)
-        )
+        model = torch.nn.Sequential(torch.nn.Linear(features.shape[1], 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
         self.inputs, problem = {"model": model, "features": features, "label": label, "male": male}, Parity()
         self.optimizer = cooper.optim.SimultaneousOptimizer(
             cmp=problem,

@@ -81,9 +81,7 @@ def compare(number, problem):
     ends = [solve(scales) for scales in scalings]
     results = [solved(y) for y in ends]
     row = [solved(by_slsqp(loss, equality, inequality, y0)), *results[:3], all(results[3:])]
-    print(
-        f"HS{number:<3} optimum {optimum:<12.6g} reached {loss(ends[0]):<12.6g}", *map(int, row), flush=True
-    )
+    print(f"HS{number:<3} optimum {optimum:<12.6g} reached {loss(ends[0]):<12.6g}", *map(int, row), flush=True)
     return row
 
 
@@ -95,9 +93,7 @@ def main():
     jax.config.update("jax_enable_x64", True)
     available = {problem.name: problem for problem in sif2jax.problems}
     chosen = {n: available.get(f"HS{n}") for n in range(args.first, args.last + 1)}
-    rows = [
-        compare(n, p) for n, p in chosen.items() if p is not None and p.expected_objective_value is not None
-    ]
+    rows = [compare(n, p) for n, p in chosen.items() if p is not None and p.expected_objective_value is not None]
     titles = ["SLSQP", "projected", "loss × 1e-4", "loss × 1e4", "any one constraint × 1e±4"]
     for title, count in zip(titles, np.sum(rows, 0), strict=True):
         print(f"{title}: {count} of {len(rows)}")

@@ -118,9 +118,7 @@ def class_losses(batch=None):
         losses = optax.softmax_cross_entropy(x @ w.reshape(13, 10), labels)
         return 0.01 * (w @ w), {"losses": mean_of(losses[:, None], labels)}
 
-    return Problem(
-        np.zeros(130), evaluate, {"losses": ("at_most", np.full(10, 0.5))}, (x, np.eye(10)[y]), batch
-    )
+    return Problem(np.zeros(130), evaluate, {"losses": ("at_most", np.full(10, 0.5))}, (x, np.eye(10)[y]), batch)
 
 
 def hard_margin():
@@ -241,9 +239,7 @@ def certify(problem):
             limits = (np.where(equal[active], -np.inf, 0), np.inf)
             multipliers[active] = optimize.lsq_linear(normals[active].T, -gradient, limits, method="bvls").x
         assert np.where(equal, abs(v), v).max() < 1e-6, "SLSQP's answer is infeasible"
-        assert np.linalg.norm(gradient + multipliers @ normals) < 1e-4 * (1 + np.linalg.norm(gradient)), (
-            "not KKT"
-        )
+        assert np.linalg.norm(gradient + multipliers @ normals) < 1e-4 * (1 + np.linalg.norm(gradient)), "not KKT"
         hessian = jax.jit(jax.hessian(lambda x: stacked(x) @ np.append(1, multipliers)))
         curvature = max(abs(np.linalg.eigvalsh(hessian(point))).max() for point in (x, problem.start))
     unique = not active.any() or np.linalg.matrix_rank(normals[active]) == active.sum()

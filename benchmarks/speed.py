@@ -100,9 +100,7 @@ class Job:
 
     def projected(self, select):
         size = optax.tree.norm(select(self.params), squared=True)
-        return self.case(
-            tx=alx.projected(ADAM, lambda p: optax.tree.norm(select(p), squared=True) / size - 1)
-        )
+        return self.case(tx=alx.projected(ADAM, lambda p: optax.tree.norm(select(p), squared=True) / size - 1))
 
 
 def compare_all(title, job, steps, rounds):
@@ -126,8 +124,8 @@ def small():
 
 def large():
     on_cpu = jax.default_backend() == "cpu"
-    model, shape = (Transformer(512, 8), (8, 128, 64)) if on_cpu else (Transformer(1024, 12), (32, 512, 64))
-    compare_all(f"Transformer, {shape[0]} × {shape[1]} tokens", Job(model, shape), 1 if on_cpu else 2, 11)
+    model, shape = (Transformer(512, 8), (4, 128, 64)) if on_cpu else (Transformer(1024, 12), (32, 512, 64))
+    compare_all(f"Transformer, {shape[0]} × {shape[1]} tokens", Job(model, shape), 1 if on_cpu else 2, 15)
 
 
 def growth():
@@ -149,19 +147,12 @@ def indexed():
         dual, key = state
         key, draw = jax.random.split(key)
         measured = alx.Measurement(values, index=jax.random.randint(draw, (1024,), 0, dual.shape[0]))
-        gradient, violation = jax.grad(lambda v: alx.penalty(dual, measured.replace(value=v)), has_aux=True)(
-            values
-        )
+        gradient, violation = jax.grad(lambda v: alx.penalty(dual, measured.replace(value=v)), has_aux=True)(values)
         return alx.observe(dual, violation, loss=gradient.sum())[0], key
 
     values = np.random.default_rng(0).normal(size=1024)
-    cases = {
-        f"{n:,} rows": Case(step, (alx.at_most(0.0, shape=n), jax.random.key(0)), values)
-        for n in (10**7, 10**4)
-    }
-    compare(
-        "One multiplier per example, 1,024 fresh rows a step, and no model", cases, [tuple(cases)], 50, 30
-    )
+    cases = {f"{n:,} rows": Case(step, (alx.at_most(0.0, shape=n), jax.random.key(0)), values) for n in (10**7, 10**4)}
+    compare("One multiplier per example, 1,024 fresh rows a step, and no model", cases, [tuple(cases)], 50, 30)
 
 
 def manifolds():

@@ -63,5 +63,6 @@ def compare(title, cases, pairs, steps, rounds):
         row = f"| {name} | {base} | {1e3 * np.median(times[name]):.3g} | {np.median(times[name] / times[base]):.2f}× |"
         if isinstance(cases[name], Case) and isinstance(cases[base], Case):
             row += f" {cases[name].compile_time / cases[base].compile_time:.1f}× |"
-            row += f" {cases[name].peak_memory / cases[base].peak_memory:.2f}× ({cases[name].peak_memory / 2**20:,.0f} MiB) |"
+            memory = cases[name].peak_memory
+            row += f" {memory / cases[base].peak_memory:.2f}× ({memory / 2**20:,.0f} MiB) |"
         print(row, flush=True)

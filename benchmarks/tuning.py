@@ -30,9 +30,7 @@ def train(problem, optimum, method, optimizer, decays, loss_scale, constraint_sc
     """The last iterate's worst relative error in loss and bounds, and its multipliers' relative error."""
     data = [jnp.asarray(array) for array in problem.data]
     bounds = {name: constraint_scale * jnp.asarray(bound) for name, (_, bound) in problem.bounds.items()}
-    gains = {
-        name: gain * loss_scale * abs(optimum.loss) / jnp.max(bound**2) for name, bound in bounds.items()
-    }
+    gains = {name: gain * loss_scale * abs(optimum.loss) / jnp.max(bound**2) for name, bound in bounds.items()}
     duals = {
         name: getattr(alx, kind)(bounds[name], method=METHODS[method](gains[name]))
         for name, (kind, _) in problem.bounds.items()
@@ -55,9 +53,7 @@ def train(problem, optimum, method, optimizer, decays, loss_scale, constraint_sc
         return (x + update, opt_state, duals), None
 
     x = jnp.asarray(problem.start)
-    batches = jax.random.randint(
-        jax.random.key(0), (STEPS, problem.batch or 1), 0, len(data[0]) if data else 1
-    )
+    batches = jax.random.randint(jax.random.key(0), (STEPS, problem.batch or 1), 0, len(data[0]) if data else 1)
     (x, _, duals), _ = jax.lax.scan(step, (x, tx.init(x), duals), batches)
     loss, values = problem.evaluate(x, *data)
     errors, misses = [abs(loss / optimum.loss - 1)], [0.0]
@@ -82,9 +78,7 @@ def outcomes(problem, optimum, method, optimizer):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=list(METHODS))
-    parser.add_argument(
-        "--held-out", action="store_true", help="the problems not looked at while designing auto"
-    )
+    parser.add_argument("--held-out", action="store_true", help="the problems not looked at while designing auto")
     args = parser.parse_args()
     passed = {(method, setting): [] for method in args.methods for setting in SETTINGS}
     accurate = {key: [] for key in passed}

@@ -35,9 +35,7 @@ def markdown(docstring):
             return f"**Returns:** {body}\n"
         return re.sub(r"^(\w+):", r"- `\1`:", body, flags=re.M).replace("\n    ", "\n  ") + "\n"
 
-    return re.sub(
-        r"^(Args|Attributes|Returns|Example):\n((?:    .*\n?)+)", section, docstring, flags=re.M
-    ).strip()
+    return re.sub(r"^(Args|Attributes|Returns|Example):\n((?:    .*\n?)+)", section, docstring, flags=re.M).strip()
 
 
 def entry(module, name):
@@ -58,7 +56,7 @@ def entry(module, name):
 def render():
     parts = [
         "# API reference",
-        "Generated from the docstrings by `python -m docs.make_api`. The examples run as tests.",
+        "Made from the docstrings by `python -m docs.make_api`. The examples run as tests.",
     ]
     for title, (module, names) in SECTIONS.items():
         parts.append(f"## {title}")

@@ -69,9 +69,7 @@ def train(data, duals, seed, measure=measure, log=print):
     best, history, on_device = alx.init_best(params), [], jax.device_put(data)
     state = jax.tree.map(lambda leaf: np.stack([leaf] * devices), (params, tx.init(params), duals))
     for step in range(CHECK_EVERY, STEPS + 1, CHECK_EVERY):
-        rows = random.integers(len(data.label), size=(CHECK_EVERY, devices, -(-BATCH // devices))).swapaxes(
-            0, 1
-        )
+        rows = random.integers(len(data.label), size=(CHECK_EVERY, devices, -(-BATCH // devices))).swapaxes(0, 1)
         state, metrics = steps(state, adult_data.Data(*(column[rows] for column in data)))
         (params, _, duals), metrics = jax.tree.map(lambda leaf: np.asarray(leaf)[0], (state, metrics))
         best = check(best, params, duals, on_device)
@@ -94,9 +92,7 @@ def main():
         print(f"Training {name} on {jax.local_device_count()} device(s)")
         best, duals, history = train(training, {"gap": alx.between(-bound, bound)}, args.seed)
         (_, _, values), (_, accuracy, held_out) = measure(best.params, training), measure(best.params, test)
-        table.append(
-            f"{name:14} {accuracy:13.4f}  {values['gap'].value:12.4f}  {held_out['gap'].value:12.4f}"
-        )
+        table.append(f"{name:14} {accuracy:13.4f}  {values['gap'].value:12.4f}  {held_out['gap'].value:12.4f}")
     print(f"\nThe constrained model, on the whole training set:\n{alx.report(duals, values)}\n")
     print("\n".join(table))
     alx.plot(history).savefig(args.plot)

@@ -17,9 +17,7 @@ class Data(NamedTuple):
 
 
 def _table(name):
-    return np.char.strip(
-        np.loadtxt(Path(__file__).parent / "data" / name, "U32", delimiter=",", comments="|")
-    )
+    return np.char.strip(np.loadtxt(Path(__file__).parent / "data" / name, "U32", delimiter=",", comments="|"))
 
 
 def load():

@@ -55,9 +55,7 @@ def train():
             return lax.pmean(loss, "batch") + penalty, (loss, violations)
 
         grads, (loss, violations) = jax.grad(objective, has_aux=True)(params)
-        updates, opt_state = tx.update(
-            lax.pmean(grads, "batch"), opt_state, params, constraint_args=(x,), value=loss
-        )
+        updates, opt_state = tx.update(lax.pmean(grads, "batch"), opt_state, params, constraint_args=(x,), value=loss)
         duals, _ = alx.observe(duals, violations, loss=loss, axis_name="batch")
         return optax.apply_updates(params, updates), opt_state, duals
 
@@ -83,9 +81,7 @@ def predict(params, x):
 
 def start_local_processes(count):
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):
-        sys.exit(
-            "Gloo listens on the address of the hostname, which here is not loopback. Map it to 127.0.0.1."
-        )
+        sys.exit("Gloo listens on the address of the hostname, which here is not loopback. Map it to 127.0.0.1.")
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     command = [sys.executable, "-m", "examples.multi_process", *sys.argv[1:], "--port", str(port)]
@@ -117,13 +113,9 @@ def main():
         join_on_loopback(args.local, args.process_id, args.port)
     params, opt_state, duals = train()
     if jax.process_index() == 0:
-        print(
-            f"Trained on {jax.process_count()} process(es)\n{alx.report({'optimizer': opt_state, **duals})}"
-        )
+        print(f"Trained on {jax.process_count()} process(es)\n{alx.report({'optimizer': opt_state, **duals})}")
         if args.save:
-            multipliers = {
-                name: dual.multiplier for name, dual in (duals | {"mean": opt_state.duals}).items()
-            }
+            multipliers = {name: dual.multiplier for name, dual in (duals | {"mean": opt_state.duals}).items()}
             np.savez(args.save, **params, **multipliers)
 
 

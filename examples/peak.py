@@ -46,9 +46,7 @@ def main():
     print(f"{'':20}    loss  slope at 0  highest point less f(0)")
     for name, tx in fits.items():
         found, opt_state = fit(tx)
-        print(
-            f"{name:20} {loss(found):7.4f}  {slope_at_peak(found):10.4f}  {height_above_peak(found).max():23.4f}"
-        )
+        print(f"{name:20} {loss(found):7.4f}  {slope_at_peak(found):10.4f}  {height_above_peak(found).max():23.4f}")
     print(f"\nA slope of 0 alone allows a minimum. With the inequalities:\n{alx.report(opt_state)}")
 
 

@@ -18,9 +18,7 @@ def close(actual, expected, tolerance=1e-6):
         expected = np.asarray(expected)
 
     def compare(a, e):
-        np.testing.assert_allclose(
-            np.asarray(a, float), np.asarray(e, float), tolerance, tolerance, equal_nan=False
-        )
+        np.testing.assert_allclose(np.asarray(a, float), np.asarray(e, float), tolerance, tolerance, equal_nan=False)
 
     jax.tree.map(compare, actual, expected)
 
@@ -97,9 +95,7 @@ def require_devices(count):
 
 def mesh(shape=(DEVICES,), names=("batch",), kind=jax.sharding.AxisType.Auto):
     require_devices(np.prod(shape))
-    return jax.make_mesh(
-        shape, names, axis_types=(kind,) * len(shape), devices=jax.devices()[: np.prod(shape)]
-    )
+    return jax.make_mesh(shape, names, axis_types=(kind,) * len(shape), devices=jax.devices()[: np.prod(shape)])
 
 
 def on_replicas(mode, function, state, batch, devices=DEVICES):

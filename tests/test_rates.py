@@ -52,9 +52,7 @@ def test_gaps_match_scikit_learn():
 def test_dtypes_and_columns_do_not_matter(dtype, wrap):
     clean = rates.equalized_odds(LOGITS, LABELS, GROUPS % 2)
     close(
-        wrap(rates.equalized_odds)(
-            LOGITS[:, None], LABELS.astype(dtype), (GROUPS % 2).astype(dtype)[:, None]
-        ),
+        wrap(rates.equalized_odds)(LOGITS[:, None], LABELS.astype(dtype), (GROUPS % 2).astype(dtype)[:, None]),
         clean,
     )
 
@@ -110,17 +108,13 @@ def test_gaps_and_gradients_pool_exactly_over_replicas(mode):
     def measure(scale, batch, axis_name="batch"):
         def term(scale):
             odds = rates.equalized_odds(scale * batch[0], *batch[1:], num_groups=3, axis_name=axis_name)
-            term, violation = alx.penalty(
-                alx.at_most(0, shape=(2, 3), multiplier_init=1), odds, axis_name=axis_name
-            )
+            term, violation = alx.penalty(alx.at_most(0, shape=(2, 3), multiplier_init=1), odds, axis_name=axis_name)
             return term, (violation.value, violation.weight)
 
         gradient, measured = jax.grad(term, has_aux=True)(scale)
         return jax.lax.pmean(gradient, axis_name) if axis_name else gradient, measured
 
-    batch = tuple(
-        array[np.argsort(GROUPS)] for array in (LOGITS, LABELS, GROUPS)
-    )  # Most shards lack a group.
+    batch = tuple(array[np.argsort(GROUPS)] for array in (LOGITS, LABELS, GROUPS))  # Most shards lack a group.
     close(on_replicas(mode, measure, 1.0, batch), measure(1.0, batch, None))
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from alx.diagnostics.verdicts import VIOLATED, Evidence, Verdict, is_altered
-from alx.multipliers.state import DualState, cells_of
+from alx.diagnostics.verdicts import VIOLATED, Evidence, Verdict, is_altered, is_creeping, is_diverging
+from alx.multipliers.state import DualState
 from alx.projection.state import ProjectionState
 
 PATIENCE = 200  # Observations before a lasting violation is more than a start from outside.
@@ -15,13 +15,13 @@ PATIENCE = 200  # Observations before a lasting violation is more than a start f
 
 def dual_findings(state: DualState, evidence: Evidence) -> Iterator[str]:
     ledger = evidence.ledger
-    multiplier = abs(np.asarray(cells_of(state).multiplier))
-    always_out = abs(ledger.streak) == ledger.observations
+    multiplier = abs(evidence.multiplier)
+    always_out = abs(ledger.streak) >= 0.9 * ledger.observations
     # A run that starts inside needs time to cross the bound before λ even begins.
     mature = (ledger.observations >= np.where(always_out, PATIENCE, 3 * PATIENCE)) & (ledger.updates >= 5)
     # No new low for a third of the run. After a crossing the low is 0, so then v must also have stopped falling.
     level = (abs(ledger.mean) > 0.9 * ledger.past_size) | always_out
-    stays = (ledger.since_least > ledger.observations / 3) & level
+    stays = (ledger.since_least > ledger.observations / 3) & level | is_creeping(ledger, evidence.multiplier)
     if np.any(stuck := mature & (evidence.status == VIOLATED) & stays & (ledger.past_multiplier > 0)):
         cap = np.inf if state.method.max_multiplier is None else np.min(state.method.max_multiplier)
         growing = np.any(stuck & (multiplier > 1.05 * ledger.past_multiplier))
@@ -30,16 +30,16 @@ def dual_findings(state: DualState, evidence: Evidence) -> Iterator[str]:
             f"the multiplier {course} while the violation stays. The constraint may be infeasible: loosen the "
             "bound. Or it has no gradient: check that the penalty is in the loss, and give a hard value a surrogate."
         )
+    if np.any(is_diverging(ledger) & (evidence.status == VIOLATED) & (abs(ledger.last) > 4 * ledger.past_size)):
+        yield "the violation is growing fast. If that goes on, the run has diverged: lower the learning rate."
     if np.any(mature & _oscillates(ledger, evidence.tolerance)):
         yield (
             "the value oscillates around the bound. Lower or decay the learning rate; with a method other than "
             "auto, lower its dual step or add a proportional term."
         )
     never_falls = np.all(state.method.admit(-jnp.ones(())) >= 0)
-    if never_falls and np.any(
-        mature & (evidence.status != VIOLATED) & (multiplier > 1.05 * ledger.past_multiplier)
-    ):
-        yield "the multiplier keeps rising although the constraint holds: relax=False ratchets on noise. Use relax=True."
+    if never_falls and np.any(mature & (evidence.status != VIOLATED) & (multiplier > 1.05 * ledger.past_multiplier)):
+        yield "the multiplier keeps rising though the constraint holds: relax=False ratchets on noise. Use relax=True."
     if ledger.observations.any() and not ledger.updates.any():
         yield (
             f"observed {ledger.observations.max():.0f} times but never updated. "
@@ -48,7 +48,7 @@ def dual_findings(state: DualState, evidence: Evidence) -> Iterator[str]:
     if skipped := np.max(state.skipped):
         yield (
             f"skipped {skipped:.0f} observations that were not finite or had an index out of range. "
-            "Look for NaNs in the constrained value, and give absent groups a weight of 0."
+            "If the run has diverged, lower the learning rate. If a batch lacks a group, give it a weight of 0."
         )
 
 
@@ -76,11 +76,9 @@ def projection_findings(state: ProjectionState, verdict: Verdict) -> Iterator[st
             "Put the learning rate, and everything else, inside projected's optimizer."
         )
     if count := np.max(state.unconverged):
-        yield f"the solve did not converge on {count} steps. Raise max_iterations, or drop nearly dependent constraints."
+        yield f"the solve did not converge on {count} steps. Raise max_iterations, or drop near-duplicate constraints."
     if verdict.status == "violated" and (count := np.max(state.unmet)) >= 5:
-        remedy = (
-            "The constraints may be contradictory, or have no gradient here: check that they can all be met."
-        )
+        remedy = "The constraints may be contradictory, or have no gradient here: check that they can all be met."
         if not np.any(state.fingerprint):
             remedy = "project_gradient never corrects the residual: use projected."
         yield f"not met for the last {count} steps. {remedy}"

@@ -30,6 +30,8 @@ def plot(history: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> "Figure":
     except ImportError as error:
         raise ImportError("alx.plot needs matplotlib: pip install matplotlib") from error
     if not isinstance(history, Mapping):
+        if not all(isinstance(entry, Mapping) for entry in history):
+            raise TypeError("history must hold what alx.metrics returned at each step, not the states themselves.")
         history = {key: [entry[key] for entry in history] for key in (history[0] if history else ())}
     ends = [key.rpartition("/") for key in history]
     duals = [name for name, _, quantity in ends if quantity == "multiplier"]
@@ -51,9 +53,7 @@ def plot(history: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> "Figure":
         main = series(f"{name}/value" if name in duals else f"{name}/residual")
         steps = series("step") if "step" in history else np.arange(len(main))
         if name in duals:
-            bounds = [
-                series(key) for side in ("bound", "low", "high") if (key := f"{name}/{side}") in history
-            ]
+            bounds = [series(key) for side in ("bound", "low", "high") if (key := f"{name}/{side}") in history]
             _draw_value(figure.add_subplot(grid[row, 0], xlabel="step", ylabel=name), steps, main, bounds)
             axes = figure.add_subplot(grid[row, 1], xlabel="step", ylabel="multiplier")
             axes.plot(steps, series(f"{name}/multiplier"), color="C1")
@@ -81,4 +81,4 @@ def _draw_value(axes: "Axes", steps: Any, value: Any, bounds: list[Any]) -> None
         )
     for i, bound in enumerate(bounds):
         axes.plot(steps, bound, "k--", linewidth=1, label="_" * i + "bound")
-    axes.legend(loc="upper right")
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, borderaxespad=0)

@@ -16,7 +16,7 @@ from alx.multipliers.wrapper import ConstrainedState
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `report` returns. It prints as a table.
+    """What `report` returns. It prints as a table, and is true only if feasible.
 
     Attributes:
         constraints: Each constraint's `Verdict`, by name.
@@ -32,6 +32,9 @@ class Report:
         statuses = {verdict.status for verdict in self.constraints.values()}
         return False if "violated" in statuses else None if "unknown" in statuses else True
 
+    def __bool__(self) -> bool:
+        return self.feasible is True
+
     def __repr__(self) -> str:
         rows = [("constraint", "value", "+/-", "bound", "multiplier", "status")]
         rows += [_row(name, verdict) for name, verdict in self.constraints.items()]
@@ -46,9 +49,7 @@ def _row(name: str, verdict: Verdict) -> tuple[str, str, str, str, str, str]:
     if sum(verdict.counts.values()) > 1:
         counts = ", ".join(f"{count:,} {label}" for label, count in reversed(verdict.counts.items()))
         status += f" ({counts}; worst is {list(verdict.index)})"
-    value, error = (
-        ("-", "-") if verdict.status == "unknown" else (f"{verdict.value:.5g}", f"{verdict.uncertainty:.1g}")
-    )
+    value, error = ("-", "-") if verdict.status == "unknown" else (f"{verdict.value:.5g}", f"{verdict.uncertainty:.1g}")
     multiplier = "-" if verdict.multiplier is None else f"{verdict.multiplier:.4g}"
     return name, value, error, verdict.bound, multiplier, status
 
@@ -105,14 +106,10 @@ def _given(tree: PyTree, states: dict[str, Any], values: PyTree) -> dict[str, An
     duals = [state.duals for state in wrappers] if wrappers else [tree]
     names = [name for name, state in states.items() if isinstance(state, DualState)]
     if not names:
-        raise ValueError(
-            "values was given, but there is no dual state to judge it by. A projection judges itself."
-        )
+        raise ValueError("values was given, but there is no dual state to judge it by. A projection judges itself.")
     leaves = jax.tree.leaves(duals, lambda node: isinstance(node, DualState))
     if len(leaves) != len(nodes(duals, DualState)) or len(leaves) != len(names):
-        raise ValueError(
-            "With values, pass report the duals alone, or an optimizer state that holds them all."
-        )
+        raise ValueError("With values, pass report the duals alone, or an optimizer state that holds them all.")
     entries, _ = pair_up(duals[0] if len(duals) == 1 else duals, values, "values")
     return {name: entry for name, (_, _, entry) in zip(names, entries, strict=True)}
 
@@ -121,7 +118,4 @@ def _tolerances(tolerance: Any, names: list[str]) -> dict[str, Any]:
     by_name = tolerance if isinstance(tolerance, dict) else dict.fromkeys(names, tolerance)
     if unknown := set(by_name) - set(names):
         raise ValueError(f"tolerance names {sorted(unknown)}, but the constraints are {names}.")
-    return {
-        n: None if by_name.get(n) is None else _checks.setting("tolerance", by_name[n], at_least=0)
-        for n in names
-    }
+    return {n: None if by_name.get(n) is None else _checks.setting("tolerance", by_name[n], at_least=0) for n in names}

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -64,6 +65,9 @@ def keep_best(
         >>> float(best.params), bool(best.feasible)
         (0.75, True)
     """
+    given, kept = (jax.tree.map(lambda x: (jnp.shape(x), jnp.result_type(x).name), p) for p in (params, best.params))
+    if jax.tree.leaves(given) != jax.tree.leaves(kept):
+        raise ValueError(f"params has shapes and dtypes {given}, but init_best was given {kept}. Make them match.")
     loss = _checks.floats("loss", _checks.scalar("loss", loss))
     limit = None if tolerance is None else _checks.setting("tolerance", tolerance, at_least=0)
     worst, feasible, finite = jnp.array(-jnp.inf), jnp.array(True), jnp.isfinite(loss)

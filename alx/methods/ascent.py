@@ -16,9 +16,7 @@ class Lagrangian(Method):
     def init(self, multiplier: Array, equality: bool) -> optax.OptState:
         return self.optimizer.init(multiplier)
 
-    def update(
-        self, multiplier: Array, memory: optax.OptState, feedback: Feedback
-    ) -> tuple[Array, optax.OptState]:
+    def update(self, multiplier: Array, memory: optax.OptState, feedback: Feedback) -> tuple[Array, optax.OptState]:
         step, memory = self.optimizer.update(-feedback.violation, memory, multiplier)
         return multiplier + step, memory
 

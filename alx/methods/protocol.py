@@ -15,7 +15,7 @@ class Feedback(NamedTuple):
 
     Attributes:
         violation: The window's mean violation.
-        loss: The latest `loss` given to `observe`, or NaN.
+        loss: The latest `loss` given to `observe`, or 0 if there was none. It may not be finite.
         updates: How many updates this multiplier has had before this one.
         steps: How many observations the state has taken in since that last update.
         bound: The bound, as a hint of scale.
@@ -87,9 +87,7 @@ def common_settings(update_examples: int, max_multiplier: float | None) -> dict[
     """The checked fields that every method has."""
     cadence = _checks.scalar("update_examples", update_examples)
     if _checks.is_traced(cadence):
-        raise TypeError(
-            "A method's update_examples was traced. Close over a Python int, or give it to observe."
-        )
+        raise TypeError("A method's update_examples was traced. Close over a Python int, or give it to observe.")
     _checks.require(abs(cadence) < jnp.inf, "update_examples", cadence, "finite")
     cap = None if max_multiplier is None else _checks.setting("max_multiplier", max_multiplier, above=0)
     return {"update_examples": int(-(-cadence.item() // 1)), "max_multiplier": cap}

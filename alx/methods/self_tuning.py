@@ -40,7 +40,7 @@ class Memory(NamedTuple):
     gain: Array
     typical: Array  # Recent |λ|.
     age: Array
-    first_loss: Array  # Its size; 0 if it was missing.
+    first_loss: Array  # Its size; 0 if it was missing, or no guide to the later ones.
     peak: Array  # The greatest |v|.
     size: Array  # Recent RMS of v.
     bias: Array  # Slow mean of v / size.
@@ -78,12 +78,13 @@ def listen(old: Memory, feedback: Feedback, loss: Array, steps: Array) -> tuple[
 
     size = jnp.hypot(jnp.sqrt(1 - rate(SIZE)) * old.size, jnp.sqrt(rate(SIZE)) * violation)
     size = jnp.maximum(size, 1e-4 * peak)  # Chasing what is left would only drive the gain to instability.
+    began_near_zero = (age <= WARM_UP) & (abs(loss) > 100 * old.first_loss)  # As a policy gradient's surrogate does.
     return Memory(
         old.integral,
         old.gain,
         old.typical,
         age,
-        jnp.where(first, abs(loss), old.first_loss),
+        jnp.where(first, abs(loss), jnp.where(began_near_zero, 0, old.first_loss)),
         peak,
         size,
         old.bias + rate_over(steps, SLOW) * (violation / size - old.bias),
@@ -155,18 +156,12 @@ class Auto(Method):
         time = jnp.where(active & ~is_enough(multiplier, new, loss), steps, 0)
 
         # The scale of λ. It grows exponentially, and only linearly once the penalty dwarfs the loss.
-        typical = old.typical + jnp.where(active, rate_over(steps, TYPICAL), 0) * (
-            abs(multiplier) - old.typical
-        )
-        seed = (
-            FIRST_SHARE * loss_scale(new, UNKNOWN_LOSS[0]) / new.peak * jnp.minimum(new.age / WARM_UP, 1) ** 4
-        )
+        typical = old.typical + jnp.where(active, rate_over(steps, TYPICAL), 0) * (abs(multiplier) - old.typical)
+        seed = FIRST_SHARE * loss_scale(new, UNKNOWN_LOSS[0]) / new.peak * jnp.minimum(new.age / WARM_UP, 1) ** 4
         scale = jnp.maximum(typical, abs(multiplier)) + seed
         scale = jnp.minimum(scale, 1e4 * jnp.maximum(abs(loss), 1) / new.size)
 
-        gain = jnp.where(
-            new.age <= WARM_UP, jnp.inf, old.gain * jnp.exp(time * gain_growth(old, new, violation))
-        )
+        gain = jnp.where(new.age <= WARM_UP, jnp.inf, old.gain * jnp.exp(time * gain_growth(old, new, violation)))
         gain = gain.clip(0.04 * scale / new.peak, scale / new.size)
         integral = feedback.clip(old.integral + gain * violation * time / INTEGRAL_TIME)
 

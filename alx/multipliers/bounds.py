@@ -89,13 +89,12 @@ def equal_to(
     return _state("equal_to", {"bound": bound}, shape, method, multiplier_init)
 
 
-def between(
-    low: ArrayLike, high: ArrayLike, *, shape: Shape = None, method: Method | None = None
-) -> DualState:
+def between(low: ArrayLike, high: ArrayLike, *, shape: Shape = None, method: Method | None = None) -> DualState:
     """The constraint low ≤ g ≤ high, as two inequalities.
 
     The violation is (low − g, g − high), on a trailing axis. λ has the shape of g: it is positive when
-    `high` binds and negative when `low` does. Prefer this to a bound on abs(g), which a minibatch's noise
+    `high` binds and negative when `low` does. Both must be finite; for one side use `at_most` or
+    `at_least`. Prefer this to a bound on abs(g), which a minibatch's noise
     inflates. `shape` and `method` are as in `at_most`.
 
     Example:
@@ -116,7 +115,7 @@ def _state(kind: Kind, limits: dict[str, Any], shape: Shape, method: Method | No
     start = _broadcast("multiplier_init", _checks.finite("multiplier_init", start), shape)
     valid = abs(start) < np.inf
     if kind == "between":
-        valid = valid & _checks.require(sides[0] <= sides[1], "low", sides[0], "at most high")
+        valid = valid & _checks.require(sides[0] <= sides[1], "low", sides[0], f"at most high, {limits['high']}")
     elif kind != "equal_to":
         valid = valid & _checks.require(start >= 0, "multiplier_init", start, "at least 0 for an inequality")
     # A traced setting that would have been refused turns the bound, and so the penalty, to NaN.

@@ -32,13 +32,19 @@ class Ledger(NamedTuple):
     peak: Array  # The greatest |v|.
     least: Array  # |mean| when it last fell by a tenth, or changed sign.
     since_least: Array  # Observations since then.
-    past_size: Array  # Mean |v| over about the last quarter of the run.
+    past_mean: Array  # Mean v over about the last quarter of the run.
+    past_size: Array  # Mean |v| over the same.
     past_multiplier: Array  # Mean |λ| over the same.
 
 
 def recent_rate(observations: Array) -> Array:
     """The weight of the newest observation in a mean over the last tenth of the run, or the last 100 steps."""
     return (10 / (observations + 9)).clip(min=0.01)
+
+
+def past_rate(observations: Array) -> Array:
+    """Likewise for a mean over the last quarter of the run."""
+    return 4 / (observations + 3)
 
 
 def typical_weight(ledger: Ledger, weight: Array) -> Array:
@@ -78,7 +84,8 @@ def add_to_history(ledger: Ledger, violation: Array, weight: Array, multiplier: 
     """Remember an observation that `add_to_window` has counted."""
     first = ledger.observations == 1
     rate = jnp.minimum(recent_rate(ledger.observations) * weight / ledger.typical_weight, 1)
-    slow_rate = 4 / (ledger.observations + 3)
+    slow_rate = past_rate(ledger.observations)
+    weighted_rate = jnp.minimum(slow_rate * weight / ledger.typical_weight, 1)
     side = jnp.where(violation > 0, 1.0, -1.0)
     crossed = side * ledger.streak < 0
     mean = (1 - rate) * ledger.mean + rate * violation
@@ -94,6 +101,7 @@ def add_to_history(ledger: Ledger, violation: Array, weight: Array, multiplier: 
         peak=jnp.maximum(ledger.peak, abs(violation)),
         least=jnp.where(progress, abs(mean), ledger.least),
         since_least=jnp.where(progress, 0, ledger.since_least + 1),
+        past_mean=(1 - weighted_rate) * ledger.past_mean + weighted_rate * violation,
         past_size=(1 - slow_rate) * ledger.past_size + slow_rate * abs(violation),
         past_multiplier=(1 - slow_rate) * ledger.past_multiplier + slow_rate * abs(multiplier),
     )

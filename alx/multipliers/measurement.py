@@ -51,16 +51,17 @@ def checked(name: str, given: Any, shape: tuple[int, ...]) -> Measurement:
     batch = () if index is None else index.shape
     expected = shape if index is None else (*batch, *shape[1:])
     if value.shape != expected:
-        remedy = "Reduce or reshape the value, or make the state with that shape=, and pass on what penalty returns."
+        remedy = (
+            "Reduce the value, or make the state with that shape=. Of the (penalty, violation) that penalty "
+            "returns, observe takes the second; and outside pmap, take one replica's copy of the state."
+        )
         source = "the state" if index is None else f"an index of shape {batch} into a state of shape {shape}"
         raise ValueError(f"{name} has shape {value.shape}, but {source} takes shape {expected}. {remedy}")
     surrogate = weight = None
     if measured.surrogate is not None:
         surrogate = unsharded(_checks.floats(f"The surrogate of {name}", measured.surrogate))
         if surrogate.shape != expected:
-            raise ValueError(
-                f"The surrogate of {name} has shape {surrogate.shape}, but must have {expected}."
-            )
+            raise ValueError(f"The surrogate of {name} has shape {surrogate.shape}, but must have {expected}.")
     present = np.True_
     if measured.weight is not None:
         weight, valid = _weight(f"The weight of {name}", measured.weight, batch, expected)

@@ -73,29 +73,23 @@ def observe(
         True 0.25
     """
     entries, structure = pair_up(state, violation, "violation")
-    seen = {
-        i: checked(name, v, dual.bound.shape) for i, (name, dual, v) in enumerate(entries) if v is not None
-    }
+    seen = {i: checked(name, v, dual.bound.shape) for i, (name, dual, v) in enumerate(entries) if v is not None}
     batch = Batch(
         batch_examples(num_examples if seen else 1),
         _number("force", force),
-        _number("loss", jnp.nan if loss is None else loss) / _replicas.count(axis_name),
+        _number("loss", 0 if loss is None else loss) / _replicas.count(axis_name),
     )
     pooled, batch = pooling.over_replicas(list(seen.values()), batch, axis_name)
     seen = dict(zip(seen, pooled, strict=True))
 
     @functools.cache
     def cadence(method_default: int) -> Cadence:
-        return cadence_of(
-            method_default if update_examples is None else update_examples, world_size, axis_name
-        )
+        return cadence_of(method_default if update_examples is None else update_examples, world_size, axis_name)
 
     results: dict[int, tuple[DualState, Array]] = {}
     for default in dict.fromkeys(dual.method.update_examples for _, dual, _ in entries):
         step = functools.partial(_observe, batch=batch, cadence=cadence(default))
-        calls = {
-            i: (d, seen.get(i)) for i, (_, d, _) in enumerate(entries) if d.method.update_examples == default
-        }
+        calls = {i: (d, seen.get(i)) for i, (_, d, _) in enumerate(entries) if d.method.update_examples == default}
         # Stacking indexed states would copy every row of them.
         results |= {i: step(*calls.pop(i)) for i in list(calls) if i in seen and seen[i].index is not None}
         results |= zip(calls, map_alike(step, list(calls.values())), strict=True)
@@ -111,9 +105,7 @@ def _number(name: str, value: ArrayLike) -> Array:
 
 
 @jax.jit
-def _observe(
-    state: DualState, seen: Measurement | None, batch: Batch, cadence: Cadence
-) -> tuple[DualState, Array]:
+def _observe(state: DualState, seen: Measurement | None, batch: Batch, cadence: Cadence) -> tuple[DualState, Array]:
     seen, batch = lax.stop_gradient((seen, batch))
     if seen is None:
         seen = Measurement(jnp.zeros_like(state.bound), weight=jnp.zeros_like(state.bound))
@@ -130,9 +122,7 @@ def _observe(
     moment = Moment(due, clock.steps + jnp.where(usable.any(), 1.0, 0.0), batch.loss)
 
     if seen.index is None:
-        state, dropped = advance(
-            state, jnp.where(usable, seen.value, jnp.nan), pooling.weights_of(seen), moment
-        )
+        state, dropped = advance(state, jnp.where(usable, seen.value, jnp.nan), pooling.weights_of(seen), moment)
     else:
         means = pooling.over_repeats(seen, usable, state.shape[0])
         rows, dropped = advance(take_rows(state, means.index), means.value, means.weight, moment)

@@ -46,6 +46,9 @@ def penalty(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = No
         (1.0, -0.25)
     """
     entries, structure = pair_up(state, constraint_value, "constraint_value")
+    for name, _, given in entries:
+        if isinstance(given, bool) or getattr(given, "dtype", None) == jnp.bool_:
+            raise TypeError(f"{name} is a bool, which has no gradient. Pass the value itself, not a comparison.")
     measured = [checked(name, given, dual.shape) for name, dual, given in entries]
     measured, _ = pooling.over_replicas(measured, None, axis_name)
     results = map_alike(_penalty, [(dual, m) for (_, dual, _), m in zip(entries, measured, strict=True)])

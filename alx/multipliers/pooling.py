@@ -39,15 +39,11 @@ def _share(measured: Measurement, axis_name: AxisName) -> Measurement:
 def _from_total(total: Measurement, axis_name: AxisName) -> Measurement:
     if total.index is not None:
         return total
-    return _scaled(
-        total, 1 / _replicas.count(axis_name) if total.weight is None else _reciprocal(total.weight)
-    )
+    return _scaled(total, 1 / _replicas.count(axis_name) if total.weight is None else _reciprocal(total.weight))
 
 
 def _scaled(measured: Measurement, factor: Array | float) -> Measurement:
-    value, surrogate = jax.tree.map(
-        lambda x: x * lax.stop_gradient(factor), (measured.value, measured.surrogate)
-    )
+    value, surrogate = jax.tree.map(lambda x: x * lax.stop_gradient(factor), (measured.value, measured.surrogate))
     return measured.replace(value=value, surrogate=surrogate)
 
 

@@ -41,7 +41,7 @@ class DualState(struct.PyTreeNode):
         multiplier: λ, in the units of loss per unit of the constrained value. It is non-negative for
             `at_most` and `at_least`, and signed as in loss + λ·g for `equal_to` and `between`.
         bound: The bound of each element; for `between`, (low, high) on a trailing axis. To move it during
-            training use `state.replace(bound=...)`, with an array of the same shape and dtype.
+            training use `state.replace(bound=...)`.
         method: The dual rule, with its numeric settings as leaves.
         kind: The name of the function that made the state.
     """
@@ -143,8 +143,18 @@ def pair_up(duals: PyTree, values: PyTree, argument: str) -> tuple[list[tuple[st
         entries = [None] * len(states) if values is None else structure.flatten_up_to(values)
     except ValueError as error:
         raise ValueError(
-            f"{argument} must have one entry per constraint, as in {structure}, "
-            f"but got {jax.tree.structure(values)}."
+            f"{argument} must have one entry per constraint, as in {structure}, but got {jax.tree.structure(values)}."
         ) from error
     names = [f"{argument}[{name_of(path)}]" if path else argument for path, _ in states]
-    return list(zip(names, (state for _, state in states), entries, strict=True)), structure
+    return list(zip(names, (tidied(state) for _, state in states), entries, strict=True)), structure
+
+
+def tidied(state: DualState) -> DualState:
+    """Undo what `state.replace(bound=0.5)` does to a field's shape and dtype."""
+    cells, dtype = state.ledger.shape[:-1], state.ledger.dtype
+    shapes = {"bound": cells, "multiplier": cells[:-1] if state.kind == "between" else cells}
+    for field, shape in shapes.items():
+        value = getattr(state, field)
+        if getattr(value, "shape", None) != shape or value.dtype != dtype:
+            state = state.replace(**{field: jnp.broadcast_to(jnp.asarray(value, dtype), shape)})
+    return state

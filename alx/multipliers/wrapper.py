@@ -45,7 +45,7 @@ def constrained(
     violation. This costs a forward and a backward pass of `constraint_fn`. When the constraint or a gradient
     is not finite, the update is zero, the state is kept and the skip is counted.
 
-    `update` needs `params`. It reads `constraint_args=`, `value=` (the loss) and `num_examples=`, and passes
+    `update` needs `params`. It reads `constraint_args=`, `value=` or `loss=`, and `num_examples=`, and passes
     every extra argument on. A method with no cadence updates at every step.
 
     Args:
@@ -77,7 +77,7 @@ def constrained(
         point = jax.tree.map(_trainable, params, updates)
 
         def term(point: PyTree) -> tuple[Array, PyTree]:
-            return penalty(state.duals, constraint_fn(point, *args), axis_name=axis_name)
+            return penalty(state.duals, _wrappers.call(constraint_fn, point, args), axis_name=axis_name)
 
         (value, violations), push = jax.value_and_grad(term, has_aux=True, allow_int=True)(point)
         push = jax.tree.map(lambda leaf: leaf if _trees.is_inexact(leaf) else jnp.zeros(leaf.shape), push)
@@ -86,11 +86,9 @@ def constrained(
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
         duals, _ = observe(
             state.duals,
-            structure.unflatten(
-                [_absent_unless(sound, v, axis_name) for v in structure.flatten_up_to(violations)]
-            ),
+            structure.unflatten([_absent_unless(sound, v, axis_name) for v in structure.flatten_up_to(violations)]),
             num_examples=extra_args.get("num_examples", 1),
-            loss=extra_args.get("value"),
+            loss=extra_args.get("value", extra_args.get("loss")),
             axis_name=axis_name,
         )
         return _trees.select(sound, updates, optax.tree.zeros_like(updates)), ConstrainedState(
@@ -100,9 +98,7 @@ def constrained(
         )
 
     transformation = _wrappers.AddsGradient(init, update)
-    transformation.around = lambda wrap: constrained(
-        wrap(optimizer), constraint_fn, duals, axis_name=axis_name
-    )
+    transformation.around = lambda wrap: constrained(wrap(optimizer), constraint_fn, duals, axis_name=axis_name)
     return transformation
 
 

@@ -38,9 +38,7 @@ def nearest(
     """
     if not has_inequalities(linear):
         return linear.solve(None, target, offset, damping), None
-    equality = each(
-        lambda flag, row: jnp.zeros_like(row, bool) | np.logical_not(flag), linear.is_inequality, offset
-    )
+    equality = each(lambda flag, row: jnp.zeros_like(row, bool) | np.logical_not(flag), linear.is_inequality, offset)
     start = offset if target is None else linear.apply(target) + offset
 
     def revise(search: Search) -> Search:
@@ -52,9 +50,7 @@ def nearest(
         settled = ~pulling.any()
         # Back at the same rows: rounding alone broke the ones last taken in.
         done = settled & ~(broken.any() & (search.working ^ search.settled).any())
-        working = where(
-            done, search.working, where(settled, search.working | broken, search.working & ~released)
-        )
+        working = where(done, search.working, where(settled, search.working | broken, search.working & ~released))
         last_settled = where(settled, search.working, search.settled)
         return Search(solution, working, last_settled, multipliers, done, search.iteration + 1)
 
@@ -67,9 +63,7 @@ def nearest(
     return search.solution._replace(converged=search.solution.converged & search.done), search.working
 
 
-def _release(
-    multipliers: Vector, trial: Vector, pulling: Vector, one_at_a_time: bool
-) -> tuple[Vector, Vector]:
+def _release(multipliers: Vector, trial: Vector, pulling: Vector, one_at_a_time: bool) -> tuple[Vector, Vector]:
     """Which pulling rows to free. Going towards `trial` only until a multiplier reaches 0 cannot cycle."""
     if not one_at_a_time:
         return where(pulling, 0, trial), pulling

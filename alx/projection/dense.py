@@ -21,9 +21,7 @@ class Dense:
 
     def __init__(self, problem: Problem) -> None:
         types = problem.residual_types
-        self.cutoff = 30 * float(
-            jnp.finfo(problem.point.dtype).eps
-        )  # Unit rows closer than this are one row.
+        self.cutoff = 30 * float(jnp.finfo(problem.point.dtype).eps)  # Unit rows closer than this are one row.
         self.precision = self.cutoff / 4
         factor = _by_rows if types.size <= problem.point.size else _by_columns
         self.residuals, inverse_norms, matrix, self.basis = factor(problem, self.cutoff)
@@ -66,9 +64,7 @@ class Dense:
         conflict = jnp.where(abs(conflict) > self.cutoff * jnp.linalg.norm(shift), conflict, 0)
         multipliers = u @ weights + conflict / jnp.maximum(damping, self.cutoff**2)
         residual = damping * (u @ weights) + conflict
-        return Solution(
-            Vector([-(s * weights) @ vt]), Vector([multipliers]), Vector([residual]), jnp.array(True)
-        )
+        return Solution(Vector([-(s * weights) @ vt]), Vector([multipliers]), Vector([residual]), jnp.array(True))
 
 
 def _svd(matrix: Array) -> tuple[Array, Array, Array]:
@@ -115,15 +111,11 @@ def _by_rows(problem: Problem, cutoff: float) -> tuple[Vector, Array, Array, Vec
             overlaps = jnp.where(jnp.arange(count) < i, _overlaps(basis, rest), 0)
             rest, entries = rest - _combination(basis, overlaps), entries + overlaps
         length = jnp.where(rest.norm() < cutoff, 0, rest.norm())
-        basis = each(
-            lambda part, row: lax.dynamic_update_index_in_dim(part, row, i, 0), basis, rest * ratio(1, length)
-        )
+        basis = each(lambda part, row: lax.dynamic_update_index_in_dim(part, row, i, 0), basis, rest * ratio(1, length))
         return matrix.at[i].set(entries.at[i].set(length)), basis
 
     matrix = jnp.zeros((count, count), inverse_norms.dtype).at[0, 0].set(jnp.sign(inverse_norms[0]))
-    matrix, basis = (
-        lax.fori_loop(1, count, orthonormalize, (matrix, normals)) if count > 1 else (matrix, normals)
-    )
+    matrix, basis = lax.fori_loop(1, count, orthonormalize, (matrix, normals)) if count > 1 else (matrix, normals)
     return residuals, inverse_norms, matrix, basis
 
 
@@ -132,9 +124,7 @@ def _by_columns(problem: Problem, cutoff: float) -> tuple[Vector, Array, Array, 
     point = problem.point
     ends = list(itertools.accumulate(part.size for part in point.parts))
     blocks = Vector(jnp.split(jnp.eye(point.size, dtype=point.dtype), ends[:-1], axis=1))
-    basis = each(
-        lambda block, part: block.reshape(-1, *part.shape) + jnp.zeros_like(part)[None], blocks, point
-    )
+    basis = each(lambda block, part: block.reshape(-1, *part.shape) + jnp.zeros_like(part)[None], blocks, point)
     residuals, derivative = jax.linearize(problem.evaluate, point)
     jacobian = jax.vmap(lambda axis: _flat(derivative(axis)), out_axes=1)(basis)
     normals, inverse_norms = jax.vmap(_unit)(Vector([jacobian]))

@@ -15,11 +15,7 @@ def linearize(problem: Problem, max_iterations: int) -> Linearization:
     """Dense while factoring the Jacobian is cheap, and matrix-free after that."""
     rows, columns = problem.residual_types.size, problem.point.size
     rank = min(rows, columns)
-    if (
-        (rows <= 8 and rows * columns <= 2**28)
-        or rows == 1
-        or (rank <= 64 and rows * columns * rank <= 2**26)
-    ):
+    if (rows <= 8 and rows * columns <= 2**28) or rows == 1 or (rank <= 64 and rows * columns * rank <= 2**26):
         return Dense(problem)
     if rows > max(2**26, 4 * columns):
         gibibytes = 16 * rows * problem.point.dtype.itemsize / 2**30

@@ -13,6 +13,7 @@ from jax import Array
 from alx import _replicas
 from alx._replicas import AxisName
 from alx._trees import PyTree
+from alx._wrappers import call
 from alx.projection.vectors import Vector, each
 
 ConstraintFn = Callable[..., PyTree]
@@ -53,9 +54,10 @@ class Problem:
         """Where `step` leads, once the parameters are stored in their own dtypes."""
         return each(_rounded, self.point + step, Vector(self.storage))
 
-    def resolution(self) -> Vector:
-        """The spacing of stored numbers at each parameter."""
-        return abs(self.point) * Vector([float(jnp.finfo(dtype).eps) for dtype in self.storage])
+    def resolution(self, step: Vector | float = 0.0) -> Vector:
+        """How far each parameter may be from where `step` should take it, through arithmetic and storage."""
+        stored = Vector([0.6 * float(jnp.finfo(dtype).eps) for dtype in self.storage])
+        return abs(self.point) * (1.5 * float(jnp.finfo(self.point.dtype).eps)) + abs(self.point + step) * stored
 
 
 def _float_type(leaf: Any) -> Any:
@@ -73,20 +75,14 @@ def movable_leaves(mask: Any, params: PyTree, grads: PyTree) -> list[bool]:
     structure: Any = jax.tree.structure(params)
     shapes = [jax.tree.map(jnp.shape, tree) for tree in (grads, params)]
     if structure != jax.tree.structure(grads) or shapes[0] != shapes[1]:
-        raise ValueError(
-            f"The gradient must match params, whose shapes are {shapes[1]}, but has {shapes[0]}."
-        )
+        raise ValueError(f"The gradient must match params, whose shapes are {shapes[1]}, but has {shapes[0]}.")
     mask = True if mask is None else mask(params) if callable(mask) and not _is_tree_of_bools(mask) else mask
     if not _is_tree_of_bools(mask):
-        raise TypeError(
-            f"mask must hold one Python bool per leaf or subtree, as in optax.masked, but got {mask!r}."
-        )
+        raise TypeError(f"mask must hold one Python bool per leaf or subtree, as in optax.masked, but got {mask!r}.")
     try:
         flags = jax.tree.leaves(jax.tree.broadcast(mask, params))
     except ValueError as error:
-        raise ValueError(
-            f"mask must be a prefix of params, {structure}, but is {jax.tree.structure(mask)}."
-        ) from error
+        raise ValueError(f"mask must be a prefix of params, {structure}, but is {jax.tree.structure(mask)}.") from error
     differentiable = [getattr(g, "dtype", None) != jax.dtypes.float0 for g in jax.tree.leaves(grads)]
     return [bool(flag) and free for flag, free in zip(flags, differentiable, strict=True)]
 
@@ -125,19 +121,17 @@ def problem_at(
     if any(jnp.iscomplexobj(leaves[i]) for i in free):
         raise TypeError("params holds a complex array. Store its real and imaginary parts, or mask it out.")
     dtype = jnp.float64 if any(_float_type(leaves[i]) == jnp.float64 for i in free) else jnp.float32
-    wide = [
-        jnp.asarray(leaf, dtype) if i in free or _is_narrow(leaf) else leaf for i, leaf in enumerate(leaves)
-    ]
+    wide = [jnp.asarray(leaf, dtype) if i in free or _is_narrow(leaf) else leaf for i, leaf in enumerate(leaves)]
 
     def residuals(positions: list[int], point: Vector) -> list[list[Array]]:
         given = dict(zip(positions, point.parts, strict=True))
         tree = jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(wide)])
         functions = {"equality": equality, "inequality": inequality}
-        return [_parts(name, f(tree, *args), dtype) if f else [] for name, f in functions.items()]
+        return [_parts(name, call(f, tree, args), dtype) if f else [] for name, f in functions.items()]
 
-    program, (equalities, inequalities) = jax.make_jaxpr(
-        functools.partial(residuals, free), return_shape=True
-    )(Vector([wide[i] for i in free]))
+    program, (equalities, inequalities) = jax.make_jaxpr(functools.partial(residuals, free), return_shape=True)(
+        Vector([wide[i] for i in free])
+    )
     # The rest of a large model then costs nothing.
     read = {id(v) for equation in program.eqns for v in equation.invars} | set(map(id, program.jaxpr.outvars))
     positions = [i for i, variable in zip(free, program.jaxpr.invars, strict=True) if id(variable) in read]

@@ -60,12 +60,10 @@ def _corrected(problem: Problem, linear: Linearization, step: Vector) -> Landing
         change = linear.step(solution.change)
         residuals = problem.evaluate(problem.landing(best.step + change))
         length, remaining = solution.change.norm(), distance(linear, residuals)
-        rounding = jnp.maximum(2 * ratio(abs(change).dot(problem.resolution()), length), best.rounding)
+        rounding = ratio(abs(change).dot(problem.resolution(best.step)), length)
         promised = best.distance - solution.residual.norm()
         helped = best.distance - remaining > jnp.maximum(0.1 * promised, 0)
-        landing = select(
-            helped, best._replace(step=best.step + change, residuals=residuals, distance=remaining), best
-        )
+        landing = select(helped, best._replace(step=best.step + change, residuals=residuals, distance=remaining), best)
         landing = landing._replace(rounding=rounding, converged=best.converged & solution.converged)
         go_on = jnp.where(helped, remaining < 0.9 * best.distance, best.distance == first.distance)
         go_on &= (jnp.minimum(length, landing.distance) > rounding) & solution.converged

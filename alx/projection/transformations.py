@@ -48,9 +48,7 @@ def project_gradient(
         gradient = problem.take(grads)
         blocked, converged = geometry.blocked_descent(linear, gradient, state.step_length)
         away = pull_back.distance(linear, linear.residuals) - problem.resolution().norm()
-        return problem.put(grads, gradient + blocked), with_outcome(
-            state, linear, linear.residuals, away, converged
-        )
+        return problem.put(grads, gradient + blocked), with_outcome(state, linear, linear.residuals, away, converged)
 
     return _transformation(step, optax.identity(), equality, None, mask, axis_name, max_iterations)
 
@@ -64,7 +62,7 @@ def projected(
     axis_name: AxisName = None,
     max_iterations: int = MAX_ITERATIONS,
 ) -> optax.GradientTransformationExtraArgs:
-    """Wrap an optimizer so that every step ends on the constraints, even from an infeasible start.
+    """Wrap an optimizer so that every step ends on the constraints. An infeasible start takes a few steps.
 
     It projects the gradient, runs `optimizer`, projects the step, and pulls the landing point back with
     safeguarded Gauss-Newton corrections, all from one Jacobian. With many constraints it never forms that
@@ -115,7 +113,7 @@ def _projected_step(
     optimize: Callable[[PyTree], tuple[PyTree, optax.OptState]],
 ) -> tuple[PyTree, ProjectionState]:
     gradient = problem.take(grads)
-    reach = jnp.maximum(state.step_length, 4 * problem.resolution().norm())
+    reach = jnp.maximum(state.step_length, 2 * problem.resolution().norm())
     blocked, gradient_converged = geometry.blocked_descent(linear, gradient, reach)
     updates, inner_state = optimize(problem.put(grads, gradient + blocked))
     step = problem.take(updates)
@@ -189,9 +187,7 @@ def _check_inner(inner_state: optax.OptState) -> None:
             "optimizer has a line search, which would leave the constraints as it searches. "
             "Use a first-order optimizer with a learning rate, such as optax.adam."
         )
-    if any(
-        hasattr(node, "duals") for node in jax.tree.leaves(inner_state, lambda node: hasattr(node, "duals"))
-    ):
+    if any(hasattr(node, "duals") for node in jax.tree.leaves(inner_state, lambda node: hasattr(node, "duals"))):
         raise ValueError(
             "optimizer holds alx.constrained inside another transformation, so its gradient would miss the "
             "projection. Put it outside: alx.constrained(alx.projected(optimizer, ...), ...)."

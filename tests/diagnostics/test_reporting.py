@@ -121,3 +121,32 @@ def test_refusals():
         jax.jit(alx.report)(alx.at_most(1))
     with pytest.raises(ValueError, match=r"tolerance names \['b'\]"):
         alx.report({"a": alx.at_most(1)}, tolerance={"b": 1})
+
+
+@pytest.mark.parametrize(("ratio", "steps"), [(-1.2, 100), (-1.05, 600), (1.5, 20)])
+def test_divergence_is_not_excused_as_noise(ratio, steps):
+    dual, _ = feed_many(alx.equal_to(1.0), jnp.asarray(ratio ** np.arange(steps) - 2))
+    report = alx.report(dual)
+    assert report.feasible is False and not report
+
+
+def test_a_few_noisy_observations_settle_nothing():
+    assert alx.report(feed(alx.at_most(1.0), [2.0, -3.0])).feasible is None
+
+
+def test_an_infeasible_problem_shows_through_noise():
+    def problem(x, e):
+        return p1(x, e)[0], x**2 + 0.5 * e
+
+    report = alx.report(minimize(problem, 0.0, alx.at_most(-0.1), optax.adam(0.01), 3000)[1])
+    assert report.feasible is False and "infeasible" in str(report)
+
+
+def test_false_alarms_are_rare_on_healthy_noisy_runs():
+    def run(noise):
+        return minimize(noisy, 0.0, alx.at_most(1.0), optax.adam(0.01), 0, inputs=noise)[1]
+
+    random = np.random.default_rng(0)
+    duals = jax.vmap(run)(np.vstack([random.normal(size=(50, 1500)), random.exponential(3, (50, 1500)) - 3]))
+    reports = [alx.report(jax.tree.map(lambda leaf, i=i: leaf[i], jax.device_get(duals))) for i in range(100)]
+    assert sum(report.feasible is False or bool(report.findings) for report in reports) <= 2

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import alx
 from tests.helpers import close
@@ -32,3 +33,9 @@ def test_equalities_count_both_ways_and_every_constraint_must_hold():
 def test_nothing_measured_is_not_feasible():
     best, _ = track(alx.at_most(1.0), [0.0], alx.Measurement(jnp.zeros(1), weight=jnp.zeros(1)))
     assert best.params == -1 and not best.feasible
+
+
+@pytest.mark.parametrize("template", [0, jnp.zeros(2), jnp.bfloat16(0)])
+def test_a_candidate_is_never_cast_or_broadcast(template):
+    with pytest.raises(ValueError, match="init_best was given"):
+        alx.keep_best(alx.init_best(template), 0.75, 1.0, alx.at_most(1.0), 0.5)

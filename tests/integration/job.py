@@ -38,9 +38,7 @@ def optimizer(axis_name=None, many=False):
 
     inner = alx.projected(optax.sgd(0.02, momentum=0.5), equality, inequality=inequality, axis_name=axis_name)
     spread = alx.at_most(0.01, method=alx.methods.pid())
-    return alx.constrained(
-        inner, lambda p, batch: (predict(p, batch) ** 2).mean(), spread, axis_name=axis_name
-    )
+    return alx.constrained(inner, lambda p, batch: (predict(p, batch) ** 2).mean(), spread, axis_name=axis_name)
 
 
 def start():
@@ -65,9 +63,7 @@ def step(state, batch, axis_name=None, many=False):
         return mean(errors.mean()) + penalty / 10, (errors.mean(), violations)
 
     grads, (loss, violations) = jax.grad(objective, has_aux=True)(params)
-    updates, opt_state = optimizer(axis_name, many).update(
-        mean(grads), opt_state, params, constraint_args=(batch,)
-    )
+    updates, opt_state = optimizer(axis_name, many).update(mean(grads), opt_state, params, constraint_args=(batch,))
     options = {
         "num_examples": len(batch["y"]),
         "update_examples": 4 * BATCH,
@@ -83,6 +79,4 @@ def run(state, batches, **options):
 
 def outcome(state):
     params, opt_state, duals = state
-    return jax.device_get(
-        (params, opt_state.duals.multiplier, {name: dual.multiplier for name, dual in duals.items()})
-    )
+    return jax.device_get((params, opt_state.duals.multiplier, {name: dual.multiplier for name, dual in duals.items()}))

@@ -52,9 +52,7 @@ def every_kind():
         "pid": alx.at_most(0.5, shape=3, method=methods.pid(smoothing=0.5)),
     }
     inner = alx.projected(optax.sgd(0.1, momentum=0.5), lambda x: x @ x - 2)
-    tx = optax.chain(
-        alx.project_gradient(lambda x: x.sum()), alx.constrained(inner, lambda x: x[0], alx.at_most(0))
-    )
+    tx = optax.chain(alx.project_gradient(lambda x: x.sum()), alx.constrained(inner, lambda x: x[0], alx.at_most(0)))
 
     @jax.jit
     def step(state):

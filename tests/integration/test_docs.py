@@ -62,7 +62,5 @@ def test_notebooks_run(notebook, tmp_path):
         tmp_path,
         notebook,
     ]
-    subprocess.run(
-        command, check=True, env={name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
-    )
+    subprocess.run(command, check=True, env={name: value for name, value in os.environ.items() if name != "XLA_FLAGS"})
     assert "image/png" in (tmp_path / notebook.name).read_text(encoding="utf-8")

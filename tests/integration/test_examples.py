@@ -36,8 +36,6 @@ def test_the_peak_is_a_true_maximum_and_matches_scipy(capsys):
         tol=1e-12,
     )
     peak.main()
-    flat, true_peak = (
-        list(map(float, line.split()[-3:])) for line in capsys.readouterr().out.splitlines()[2:4]
-    )
+    flat, true_peak = (list(map(float, line.split()[-3:])) for line in capsys.readouterr().out.splitlines()[2:4])
     assert flat[1] == 0 and flat[2] > 1  # A slope of 0 alone gives a minimum.
     close(jnp.array(true_peak), [exact.fun, 0, 0], 1e-4)

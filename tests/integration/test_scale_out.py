@@ -38,9 +38,7 @@ def test_four_replicas_reproduce_one_device(mode):
 @pytest.mark.slow
 def test_the_other_jacobians_reproduce_one_device(mode, rows, columns):
     def update(x, batch, axis_name="batch"):
-        tx = alx.projected(
-            optax.sgd(0.1), inequality=lambda x: batch.mean(0) @ jnp.sin(x) - 0.01, axis_name=axis_name
-        )
+        tx = alx.projected(optax.sgd(0.1), inequality=lambda x: batch.mean(0) @ jnp.sin(x) - 0.01, axis_name=axis_name)
         return tx.update(jnp.ones(columns), tx.init(x), x)[0]
 
     x, batch = np.zeros(columns), np.random.default_rng(0).normal(size=(4, rows, columns))
@@ -102,9 +100,7 @@ def test_collectives_do_not_grow_with_the_constraints(count):
         lowered = jax.jit(call).lower(duals, jnp.ones(4))
         assert lowered.as_text().count("stablehlo.all_reduce") == 2
         assert len(
-            re.findall(
-                r" (all-reduce|all-gather|all-to-all|collective-permute)[-\w]*\(", lowered.compile().as_text()
-            )
+            re.findall(r" (all-reduce|all-gather|all-to-all|collective-permute)[-\w]*\(", lowered.compile().as_text())
         ) in (1, 2)
 
 

@@ -32,9 +32,7 @@ def test_linen_train_state():
 
     model = nn.Dense(1)
     tx = alx.projected(optax.sgd(0.05), lambda p: jnp.sum(p["params"]["kernel"] ** 2) - 1)
-    state = State.create(
-        apply_fn=model.apply, params=model.init(jax.random.key(0), X), tx=tx, dual=alx.at_most(1)
-    )
+    state = State.create(apply_fn=model.apply, params=model.init(jax.random.key(0), X), tx=tx, dual=alx.at_most(1))
 
     def step(state, _):
         def objective(params):

@@ -44,9 +44,7 @@ def every_bound(method, shape=()):
 def test_it_finds_the_kkt_point(name, wrapped):
     duals, target = every_bound(METHODS[name], 3), np.tile([2.0, -3.0, 0.5], (4, 1))
     if wrapped:
-        path, state = descend(
-            alx.constrained(optax.sgd(0.05), list, duals), toward(target), jnp.zeros((4, 3)), 4000
-        )
+        path, state = descend(alx.constrained(optax.sgd(0.05), list, duals), toward(target), jnp.zeros((4, 3)), 4000)
         duals = state.duals
     else:
         path, duals = minimize(
@@ -80,9 +78,7 @@ def test_state_is_stable_resumable_capped_and_never_nan(name):
 def test_a_bad_value_gives_a_bad_penalty_and_slope(name):
     for dual in every_bound(METHODS[name]):
         values = jnp.array([np.nan, np.inf, -np.inf])
-        assert not np.isfinite(
-            jax.vmap(lambda g, d=dual: jnp.stack([alx.penalty(d, g)[0], slope(d, g)]))(values)
-        ).any()
+        assert not np.isfinite(jax.vmap(lambda g, d=dual: jnp.stack([alx.penalty(d, g)[0], slope(d, g)]))(values)).any()
 
 
 @pytest.mark.parametrize("name", METHODS)

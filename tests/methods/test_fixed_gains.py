@@ -27,9 +27,7 @@ def test_phr_does_not_circle_under_adam():
     assert np.std(path[-1000:]) < 1e-3 and abs(path[-1] - 1) < 1e-3
 
 
-@pytest.mark.parametrize(
-    "method", [phr(), pid(), lagrangian(optax.optimistic_gradient_descent(0.01, beta=100))]
-)
+@pytest.mark.parametrize("method", [phr(), pid(), lagrangian(optax.optimistic_gradient_descent(0.01, beta=100))])
 def test_a_proportional_term_solves_a_linear_problem(method):
     path, _ = minimize(lambda x, _: (-x, x), 0.0, alx.at_most(1.0, method=method), optax.sgd(0.01), 6000)
     close(path[-500:], np.ones(500), 1e-3)

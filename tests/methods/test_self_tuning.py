@@ -28,9 +28,7 @@ def test_units_do_not_matter(give_loss):
         path, dual = minimize(problem, 0.0, alx.at_most(scale), optax.adam(0.01), 3000, give_loss=give_loss)
         return path[-300:], dual.multiplier * scale / loss_scale
 
-    paths, multipliers = jax.vmap(solve)(
-        *(grid.ravel() for grid in np.meshgrid([1e-2, 1, 1e2], [1e-3, 1, 1e3]))
-    )
+    paths, multipliers = jax.vmap(solve)(*(grid.ravel() for grid in np.meshgrid([1e-2, 1, 1e2], [1e-3, 1, 1e3])))
     close(paths, np.ones((9, 300)), 1e-3)
     close(multipliers, np.ones(9), 0.01)
 
@@ -55,9 +53,7 @@ def test_a_long_approach_does_not_wind_it_up(give_loss):
 @pytest.mark.parametrize("when", [5, 200, 2000])
 def test_it_recovers_from_an_outlier(when):
     spikes = np.where(np.arange(when + 3000) == when, 1e6, 0)
-    path, dual = minimize(
-        lambda x, e: (p1(x, e)[0], x + e), 0.0, alx.at_most(1.0), optax.sgd(0.01), 0, inputs=spikes
-    )
+    path, dual = minimize(lambda x, e: (p1(x, e)[0], x + e), 0.0, alx.at_most(1.0), optax.sgd(0.01), 0, inputs=spikes)
     close((path[-1], dual.multiplier), (1, 1), 1e-3)
 
 
@@ -104,9 +100,7 @@ def test_one_multiplier_per_example():
 
     random = np.random.default_rng(0)
     batches = np.concatenate([random.permutation(200) for _ in range(300)]).reshape(-1, 20)
-    path, dual = minimize(
-        problem, np.zeros(200), alx.at_most(1.0, shape=200), optax.sgd(0.1), 0, inputs=batches
-    )
+    path, dual = minimize(problem, np.zeros(200), alx.at_most(1.0, shape=200), optax.sgd(0.1), 0, inputs=batches)
     close(path[-1], np.minimum(target, 1), 0.01)
     close(dual.multiplier, np.maximum(target - 1, 0), 0.02)
 
@@ -123,3 +117,13 @@ def test_noise_the_size_of_the_violation_is_not_taken_for_instability(degrees):
         problem, np.zeros(4), alx.at_most(1.0, shape=4), optax.sgd(1e-3), 0, give_loss=False, inputs=noise
     )
     close(path[2000:].mean(0), np.ones(4), 0.05)
+
+
+def test_a_first_loss_of_rounding_size_is_not_taken_for_the_scale():
+    def multiplier(first_loss):
+        dual = alx.at_most(1.0)
+        for loss in [first_loss] + [0.05] * 30:
+            dual, _ = alx.observe(dual, 1.0, loss=loss)
+        return dual.multiplier
+
+    np.testing.assert_allclose(multiplier(1e-9), multiplier(0.0), 1e-3)

@@ -50,9 +50,7 @@ def test_settings_of_the_wrong_type_are_refused(make, message):
         make()
 
 
-@pytest.mark.parametrize(
-    "settings", [(np.inf, 0.0, 0.5), (0.0, -1.0, 0.5), (0.0, 0.0, 0.0), (0.0, 0.0, -1.0)]
-)
+@pytest.mark.parametrize("settings", [(np.inf, 0.0, 0.5), (0.0, -1.0, 0.5), (0.0, 0.0, 0.0), (0.0, 0.0, -1.0)])
 def test_a_traced_invalid_setting_makes_the_penalty_nan(settings):
     assert np.isnan(alx.penalty(jax.jit(alx.init)(*settings), -5.0)[0])
 
@@ -95,3 +93,10 @@ def test_a_fresh_state_can_be_donated_and_spares_the_users_arrays():
     duals = [alx.at_most(bound, multiplier_init=bound, method=method), alx.between(0, bound, method=method)]
     jax.jit(alx.observe, donate_argnums=0)(duals, [jnp.ones(2), jnp.ones((2, 2))])
     close(bound, [1, 1])
+
+
+def test_a_bound_can_be_moved():
+    duals = [alx.at_most(1.0, shape=2).replace(bound=3), alx.between(0, 1, shape=2).replace(bound=(2, 3))]
+    _, violations = alx.penalty(duals, [[4, 5], [4, 5]])
+    close(violations, [np.array([1, 2]), np.array([[-2, 1], [-3, 2]])])
+    assert [dual.bound.shape for dual in feed(duals, [violations])] == [(2,), (2, 2)]

@@ -89,17 +89,13 @@ def test_a_traced_index_out_of_range_is_skipped_and_counted():
 
 
 def test_padding_may_hold_any_index():
-    after = step(
-        alx.at_most(0.0, shape=2, method=ASCENT), Measurement([1, 9], weight=[True, False], index=[0, -1])
-    )
+    after = step(alx.at_most(0.0, shape=2, method=ASCENT), Measurement([1, 9], weight=[True, False], index=[0, -1]))
     close((after.multiplier, after.skipped), (np.array([0.5, 0]), 0))
 
 
 def test_narrow_indices_and_rows_with_several_elements():
     state = alx.between(0.0, 1.0, shape=(300, 2), method=ASCENT)
-    after = jax.jit(step)(
-        state, Measurement(jnp.array([[2.0, -1.0]]), weight=jnp.ones(1), index=jnp.uint8([255]))
-    )
+    after = jax.jit(step)(state, Measurement(jnp.array([[2.0, -1.0]]), weight=jnp.ones(1), index=jnp.uint8([255])))
     close(after.multiplier[255], [0.5, -0.5])
     assert np.count_nonzero(after.multiplier) == 2
 
@@ -151,9 +147,7 @@ def test_a_traced_bad_weight_is_a_bad_value():
 def test_uneven_shards_pool_by_weight(mode):
     def replica(state, shard):
         measured = Measurement(shard[0, 0], weight=shard[0, 1])
-        return alx.penalty(state, measured, axis_name="batch")[1].value, step(
-            state, measured, "batch"
-        ).multiplier
+        return alx.penalty(state, measured, axis_name="batch")[1].value, step(state, measured, "batch").multiplier
 
     shards = np.array([[0.4, 3], [-0.4, 1], [np.nan, 0], [7, 0]])
     close(on_replicas(mode, replica, alx.at_most(0.0, method=ASCENT), shards), (0.2, 0.1))

@@ -76,3 +76,8 @@ def test_strict_dtype_promotion():
         term, violation = alx.penalty(state, jnp.bfloat16(1))
         assert term == 2
         assert alx.observe(state, violation, loss=jnp.bfloat16(1))[1]
+
+
+def test_a_comparison_is_refused():
+    with pytest.raises(TypeError, match="not a comparison"):
+        alx.penalty(alx.at_most(1.0), jnp.ones(()) <= 1)

@@ -74,9 +74,7 @@ def test_donation_spares_the_duals_and_dtypes_are_kept():
 
 def test_integer_leaves_pass_through():
     params = {"w": jnp.ones(2), "rows": jnp.array([1])}
-    tx = alx.constrained(
-        optax.identity(), lambda p: p["w"][p["rows"]].sum(), alx.at_most(0.0, multiplier_init=2.0)
-    )
+    tx = alx.constrained(optax.identity(), lambda p: p["w"][p["rows"]].sum(), alx.at_most(0.0, multiplier_init=2.0))
     grads = jax.grad(lambda p: p["w"].sum(), allow_int=True)(params)
     close(tx.update(grads, tx.init(params), params)[0], {"w": np.array([1, 3]), "rows": np.zeros(1)})
 

@@ -30,9 +30,7 @@ def test_a_sphere_holds_under_noise_however_long_the_steps(rate):
         return (carry[0] + update, state), jnp.linalg.norm(carry[0] + update)
 
     x = jnp.full(100, 0.1)
-    (end, state), norms = jax.lax.scan(
-        step, (x, tx.init(x)), np.random.default_rng(0).normal(size=(10_000, 100))
-    )
+    (end, state), norms = jax.lax.scan(step, (x, tx.init(x)), np.random.default_rng(0).normal(size=(10_000, 100)))
     close(norms, np.ones(10_000), 1e-4)
     assert abs(end @ x) < 0.5 and not alx.report(state).findings
 
@@ -52,15 +50,11 @@ def test_where_newton_diverges():
     close(descend(alx.projected(optax.sgd(0.1), jnp.arctan), toward(2.0), 2.0, 10)[0][-1], 0)
 
 
-@pytest.mark.parametrize(
-    "mask", [{"frozen": False, "free": True}, lambda p: {name: name == "free" for name in p}]
-)
+@pytest.mark.parametrize("mask", [{"frozen": False, "free": True}, lambda p: {name: name == "free" for name in p}])
 def test_masked_parameters_never_move(mask):
     inner = optax.adamw(0.1, weight_decay=0.5)
     tx = alx.projected(inner, lambda p: p["frozen"]["a"] + p["free"] - 3, mask=mask)
-    path, _ = descend(
-        tx, lambda p: p["frozen"]["a"], {"frozen": {"a": jnp.ones(())}, "free": jnp.zeros(())}, 3
-    )
+    path, _ = descend(tx, lambda p: p["frozen"]["a"], {"frozen": {"a": jnp.ones(())}, "free": jnp.zeros(())}, 3)
     assert path["frozen"]["a"].tolist() == [1, 1, 1]
     close(path["free"], [2, 2, 2])
 
@@ -95,9 +89,7 @@ def test_contradictory_equalities_settle_between(copies):
 
 
 def test_circles_that_do_not_meet():
-    tx = alx.projected(
-        optax.adam(0.01), lambda x: [jnp.linalg.norm(x - jnp.array([c, 0])) - 1 for c in (-2, 2)]
-    )
+    tx = alx.projected(optax.adam(0.01), lambda x: [jnp.linalg.norm(x - jnp.array([c, 0])) - 1 for c in (-2, 2)])
     path, state = descend(tx, toward([0.0, 3.0]), [0.5, 1.0], 200)
     close(path[-1], [0, 0], 0.05)
     assert alx.report(state).feasible is False
@@ -130,9 +122,7 @@ def test_mixed_precision(stored, gradient):
         assert update.dtype == gradient
         return (optax.apply_updates(carry[0], update), state), None
 
-    (end, state), _ = jax.lax.scan(
-        step, (x, tx.init(x)), jax.random.normal(jax.random.key(0), (50, 1024), gradient)
-    )
+    (end, state), _ = jax.lax.scan(step, (x, tx.init(x)), jax.random.normal(jax.random.key(0), (50, 1024), gradient))
     assert abs(sphere(end.astype(float))) < (2**-7 if stored == jnp.bfloat16 else 1e-3)
     assert not np.array_equal(end, x)
     report = alx.report(state)
@@ -142,9 +132,7 @@ def test_mixed_precision(stored, gradient):
 def test_matrix_products_ask_for_full_precision():
     tx, w = alx.projected(optax.sgd(0.1), lambda w: w.T @ w - jnp.eye(12)), jnp.ones((12, 12))
     products = [
-        line
-        for line in jax.jit(tx.update).lower(w, tx.init(w), w).as_text().splitlines()
-        if "dot_general" in line
+        line for line in jax.jit(tx.update).lower(w, tx.init(w), w).as_text().splitlines() if "dot_general" in line
     ]
     assert products and all("HIGHEST" in line for line in products)
 
@@ -162,9 +150,9 @@ def test_eager_steps_match_jitted_ones_which_trace_once_and_donate():
 
 def test_vmap_sweeps_a_constraint():
     def solve(radius):
-        return descend(
-            alx.projected(optax.sgd(0.1), lambda x: x @ x - radius**2), toward([3.0, 4.0]), [1.0, 0.0], 200
-        )[0][-1]
+        return descend(alx.projected(optax.sgd(0.1), lambda x: x @ x - radius**2), toward([3.0, 4.0]), [1.0, 0.0], 200)[
+            0
+        ][-1]
 
     close(jax.vmap(solve)(jnp.array([1.0, 2.0])), [[0.6, 0.8], [1.2, 1.6]], 1e-4)
 
@@ -204,3 +192,9 @@ def update_with(tx, params=(1.0, 1.0), grads=(1.0, 1.0)):
 def test_refusals(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_coarse_storage_does_not_excuse_a_far_landing():
+    tx, w = alx.projected(optax.sgd(0.1), sphere), jnp.array([3, 4], jnp.bfloat16)
+    _, state = jax.jit(tx.update)(w, tx.init(w), w)
+    assert state.residual < 0.05 or not alx.report(state)

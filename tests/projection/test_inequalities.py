@@ -47,9 +47,7 @@ def test_it_leaves_a_boundary_and_slides_along_one(optimizer):
 
 def test_inside_the_region_it_is_the_plain_optimizer():
     adam = optax.adam(0.05)
-    path, state = descend(
-        alx.projected(adam, inequality=lambda x: x - 10), toward([1.0, 2.0]), [0.0, 0.0], 50
-    )
+    path, state = descend(alx.projected(adam, inequality=lambda x: x - 10), toward([1.0, 2.0]), [0.0, 0.0], 50)
     close(path, descend(adam, toward([1.0, 2.0]), [0.0, 0.0], 50)[0], 1e-5)
     assert alx.report(state).constraints["projection"].status == "slack"
 

@@ -36,7 +36,14 @@ def floats(name: str, value: Any) -> Array:
 
 
 def scalar(name: str, value: Any) -> Any:
-    array = numbers(name, value)
+    return _single(name, numbers(name, value))
+
+
+def single_float(name: str, value: Any) -> Array:
+    return _single(name, floats(name, value))
+
+
+def _single(name: str, array: Any) -> Any:
     if array.shape:
         raise ValueError(f"{name} must be a single number, but got shape {array.shape}.")
     return array

@@ -68,7 +68,7 @@ def keep_best(
     given, kept = (jax.tree.map(lambda x: (jnp.shape(x), jnp.result_type(x).name), p) for p in (params, best.params))
     if jax.tree.leaves(given) != jax.tree.leaves(kept):
         raise ValueError(f"params has shapes and dtypes {given}, but init_best was given {kept}. Make them match.")
-    loss = _checks.floats("loss", _checks.scalar("loss", loss))
+    loss = _checks.single_float("loss", loss)
     limit = None if tolerance is None else _checks.setting("tolerance", tolerance, at_least=0)
     worst, feasible, finite = jnp.array(-jnp.inf), jnp.array(True), jnp.isfinite(loss)
     for name, state, given in pair_up(duals, values, "values")[0]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from alx._numerics import running_rms
 from alx._trees import pack, unpack
 from alx.methods.protocol import Feedback, Method, common_settings
 
@@ -76,7 +77,7 @@ def listen(old: Memory, feedback: Feedback, loss: Array, steps: Array) -> tuple[
     def rate(per_step: float) -> Array:
         return jnp.maximum(rate_over(steps, per_step), steps / age)
 
-    size = jnp.hypot(jnp.sqrt(1 - rate(SIZE)) * old.size, jnp.sqrt(rate(SIZE)) * violation)
+    size = running_rms(old.size, violation, rate(SIZE))
     size = jnp.maximum(size, 1e-4 * peak)  # Chasing what is left would only drive the gain to instability.
     began_near_zero = (age <= WARM_UP) & (abs(loss) > 100 * old.first_loss)  # As a policy gradient's surrogate does.
     return Memory(

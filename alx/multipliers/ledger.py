@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from alx._numerics import ratio, running_rms
 from alx.multipliers.sums import Sum
 
 WEIGHT_MEMORY = 1000  # Observations over which the typical weight is averaged.
@@ -71,8 +72,7 @@ def window_mean(ledger: Ledger) -> Array:
 
     Dividing by the window's own weight would hold the mean of the windows' means, not the pooled mean.
     """
-    weight = ledger.window_size * ledger.typical_weight
-    return ledger.window_sum / jnp.where(weight > 0, weight, 1)
+    return ratio(ledger.window_sum, ledger.window_size * ledger.typical_weight)
 
 
 def empty_window(ledger: Ledger) -> Ledger:
@@ -105,7 +105,3 @@ def add_to_history(ledger: Ledger, violation: Array, weight: Array, multiplier: 
         past_size=(1 - slow_rate) * ledger.past_size + slow_rate * abs(violation),
         past_multiplier=(1 - slow_rate) * ledger.past_multiplier + slow_rate * abs(multiplier),
     )
-
-
-def running_rms(rms: Array, sample: Array, rate: Array) -> Array:
-    return jnp.hypot(jnp.sqrt(1 - rate) * rms, jnp.sqrt(rate) * sample)  # Squares would overflow first.

@@ -76,32 +76,22 @@ def observe(
     seen = {i: checked(name, v, dual.bound.shape) for i, (name, dual, v) in enumerate(entries) if v is not None}
     batch = Batch(
         batch_examples(num_examples if seen else 1),
-        _number("force", force),
-        _number("loss", 0 if loss is None else loss) / _replicas.count(axis_name),
+        _checks.single_float("force", force),
+        _checks.single_float("loss", 0 if loss is None else loss) / _replicas.count(axis_name),
     )
     pooled, batch = pooling.over_replicas(list(seen.values()), batch, axis_name)
     seen = dict(zip(seen, pooled, strict=True))
 
-    @functools.cache
-    def cadence(method_default: int) -> Cadence:
-        return cadence_of(method_default if update_examples is None else update_examples, world_size, axis_name)
-
     results: dict[int, tuple[DualState, Array]] = {}
     for default in dict.fromkeys(dual.method.update_examples for _, dual, _ in entries):
-        step = functools.partial(_observe, batch=batch, cadence=cadence(default))
+        cadence = cadence_of(default if update_examples is None else update_examples, world_size, axis_name)
+        step = functools.partial(_observe, batch=batch, cadence=cadence)
         calls = {i: (d, seen.get(i)) for i, (_, d, _) in enumerate(entries) if d.method.update_examples == default}
         # Stacking indexed states would copy every row of them.
         results |= {i: step(*calls.pop(i)) for i in list(calls) if i in seen and seen[i].index is not None}
         results |= zip(calls, map_alike(step, list(calls.values())), strict=True)
     states, updated = ([results[i][part] for i in range(len(entries))] for part in (0, 1))
     return structure.unflatten(states), structure.unflatten(updated)
-
-
-def _number(name: str, value: ArrayLike) -> Array:
-    number = _checks.floats(name, value)
-    if number.shape:
-        raise ValueError(f"{name} must be a single number, but got shape {number.shape}.")
-    return number
 
 
 @jax.jit

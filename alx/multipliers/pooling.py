@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from alx import _replicas
+from alx._numerics import ratio
 from alx._replicas import AxisName
 from alx.multipliers.measurement import Measurement
 
@@ -39,16 +40,12 @@ def _share(measured: Measurement, axis_name: AxisName) -> Measurement:
 def _from_total(total: Measurement, axis_name: AxisName) -> Measurement:
     if total.index is not None:
         return total
-    return _scaled(total, 1 / _replicas.count(axis_name) if total.weight is None else _reciprocal(total.weight))
+    return _scaled(total, 1 / _replicas.count(axis_name) if total.weight is None else ratio(1, total.weight))
 
 
 def _scaled(measured: Measurement, factor: Array | float) -> Measurement:
     value, surrogate = jax.tree.map(lambda x: x * lax.stop_gradient(factor), (measured.value, measured.surrogate))
     return measured.replace(value=value, surrogate=surrogate)
-
-
-def _reciprocal(weight: Array) -> Array:
-    return 1 / jnp.where(weight > 0, weight, 1)
 
 
 def weights_of(measured: Measurement) -> Array:
@@ -70,6 +67,6 @@ def over_repeats(measured: Measurement, usable: Array, rows: int) -> Measurement
         return jax.ops.segment_sum(jnp.where(usable, x, 0), slot, size)
 
     value, surrogate = jax.tree.map(lambda x: total(weight * x), (measured.value, measured.surrogate))
-    means = _scaled(Measurement(value, surrogate, total(weight), index), _reciprocal(total(weight)))
+    means = _scaled(Measurement(value, surrogate, total(weight), index), ratio(1, total(weight)))
     # Without weights a repeated row is still one observation.
     return means.replace(weight=jnp.minimum(means.weight, 1)) if measured.weight is None else means

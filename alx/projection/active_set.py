@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from alx._numerics import ratio
 from alx.projection.linear import Linearization, Solution
-from alx.projection.vectors import Vector, each, ratio, where
+from alx.projection.vectors import Vector, each, where
 
 
 class Search(NamedTuple):

@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from alx import _replicas
+from alx._numerics import ratio
 from alx._trees import all_finite
 from alx.projection.linear import Solution
 from alx.projection.problem import Problem
-from alx.projection.vectors import Vector, each, ratio
+from alx.projection.vectors import Vector, each
 
 
 class Dense:

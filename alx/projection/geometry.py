@@ -3,12 +3,13 @@
 import jax.numpy as jnp
 from jax import Array
 
+from alx._numerics import ratio
 from alx.projection.active_set import has_inequalities, nearest
 from alx.projection.dense import Dense
 from alx.projection.linear import FAR, Linearization
 from alx.projection.matrix_free import MatrixFree
 from alx.projection.problem import Problem
-from alx.projection.vectors import Vector, each, ratio, where
+from alx.projection.vectors import Vector, each, where
 
 
 def linearize(problem: Problem, max_iterations: int) -> Linearization:

@@ -5,12 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from alx._numerics import ratio
 from alx._trees import all_finite, select
 from alx.projection.active_set import nearest, violated
 from alx.projection.geometry import distances
 from alx.projection.linear import Linearization
 from alx.projection.problem import Problem
-from alx.projection.vectors import Vector, ratio
+from alx.projection.vectors import Vector
 
 MAX_CORRECTIONS = 30
 MAX_HALVINGS = 20

@@ -66,8 +66,3 @@ def each(function: Callable[..., Any], *operands: Any) -> Vector:
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Vector:
     return each(jnp.where, condition, if_true, if_false)
-
-
-def ratio(numerator: Array | float, denominator: Array) -> Array:
-    """The quotient, or 0 where the denominator is 0."""
-    return jnp.where(denominator == 0, 0, numerator / jnp.where(denominator == 0, 1, denominator))

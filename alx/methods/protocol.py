@@ -52,6 +52,7 @@ class Method(struct.PyTreeNode, kw_only=True):
     Example:
         >>> class SignAscent(alx.methods.Method):
         ...     step: float = 0.25
+        ...
         ...     def update(self, multiplier, memory, feedback):
         ...         return multiplier + self.step * jnp.sign(feedback.violation), memory
         >>> dual, _ = alx.observe(alx.at_most(1.0, method=SignAscent()), 3.0)

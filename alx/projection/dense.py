@@ -80,7 +80,8 @@ def _flat(vector: Vector) -> Array:
 
 
 def _overlaps(basis: Vector, vector: Vector) -> Array:
-    return jax.vmap(vector.dot)(basis)
+    # On a CPU, XLA adds up a whole array to full precision, but errs by up to 1e-4 on a long row of a batch.
+    return lax.map(vector.dot, basis) if vector.size > 512 else jax.vmap(vector.dot)(basis)
 
 
 def _combination(basis: Vector, weights: Array) -> Vector:

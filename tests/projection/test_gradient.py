@@ -64,8 +64,9 @@ def test_nearly_parallel_normals_in_a_million_dimensions():
     assert np.linalg.norm(project(np.array([u, u + 1e-4 * w]), u + w + rest) - rest) < 1e-3
 
 
-def test_one_constraint_on_a_million_parameters():
-    close(project(np.ones((1, 10**6)), np.ones(10**6)), np.zeros(10**6), 1e-4)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_million_equal_terms_add_up_without_drift(rows):
+    close(project(np.ones((rows, 10**6)), np.ones(10**6)), np.zeros(10**6), 1e-6)
 
 
 def test_it_chains_into_projected_gradient_descent():

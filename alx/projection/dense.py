@@ -122,12 +122,12 @@ def _by_rows(problem: Problem, cutoff: float) -> tuple[Vector, Array, Array, Vec
 
 
 def _by_columns(problem: Problem, cutoff: float) -> tuple[Vector, Array, Array, Vector]:
-    """For more constraints than parameters: forward mode, with the parameters' own axes as the basis."""
+    """For more constraints than parameters: one column at a time, with the parameters' own axes as the basis."""
     point = problem.point
     ends = list(itertools.accumulate(part.size for part in point.parts))
     blocks = Vector(jnp.split(jnp.eye(point.size, dtype=point.dtype), ends[:-1], axis=1))
     basis = each(lambda block, part: block.reshape(-1, *part.shape) + jnp.zeros_like(part)[None], blocks, point)
-    residuals, derivative = jax.linearize(problem.evaluate, point)
-    jacobian = jax.vmap(lambda axis: _flat(derivative(axis)), out_axes=1)(basis)
+    residuals, push, _ = problem.products()
+    jacobian = jax.vmap(lambda axis: _flat(push(axis)), out_axes=1)(basis)
     normals, inverse_norms = jax.vmap(_unit)(Vector([jacobian]))
     return residuals, inverse_norms, normals.parts[0], basis

@@ -25,9 +25,7 @@ class MatrixFree:
     def __init__(self, problem: Problem, max_iterations: int) -> None:
         self.max_iterations = max_iterations
         self.precision = 4 * _tolerance(problem.point)
-        self.residuals, self.push = jax.linearize(problem.evaluate, problem.point)
-        _, pull = jax.vjp(problem.evaluate, problem.point)
-        self.pull = lambda rows: _replicas.mean(pull(rows)[0], problem.axis_name)
+        self.residuals, self.push, self.pull = problem.products()
         self.inverse_norms = self._inverse_norms(problem.point)
         self.is_inequality = Vector(list(problem.is_inequality))
         self.origin = problem.point.zeros()

@@ -50,6 +50,16 @@ class Problem:
             leaves[i] = part.astype(_float_type(leaves[i]))
         return jax.tree.unflatten(structure, leaves)
 
+    def products(self) -> tuple[Vector, Callable[[Vector], Vector], Callable[[Vector], Vector]]:
+        """The residuals, x ↦ Jx and y ↦ Jᵀy. Both come from reverse mode, which is all that `custom_vjp` has."""
+        residuals, vjp = jax.vjp(self.evaluate, self.point)
+
+        def pull(rows: Vector) -> Vector:
+            return _replicas.mean(vjp(rows)[0], self.axis_name)
+
+        _, transpose = jax.vjp(pull, residuals.zeros())
+        return residuals, lambda step: transpose(step)[0], pull
+
     def landing(self, step: Vector) -> Vector:
         """Where `step` leads, once the parameters are stored in their own dtypes."""
         return each(_rounded, self.point + step, Vector(self.storage))

@@ -69,6 +69,16 @@ def test_a_million_equal_terms_add_up_without_drift(rows):
     close(project(np.ones((rows, 10**6)), np.ones(10**6)), np.zeros(10**6), 1e-6)
 
 
+@pytest.mark.parametrize(("size", "repeats"), [(2, 1), (2, 5), (100, 1)], ids=["wide", "tall", "matrix-free"])
+def test_a_constraint_with_only_a_reverse_derivative(size, repeats):
+    square = jax.custom_vjp(jnp.square)
+    square.defvjp(lambda x: (x**2, x), lambda x, cotangent: (2 * x * cotangent,))
+    tx = alx.project_gradient(lambda x: [square(x).sum(1) - 25] * repeats)
+    x = np.tile([3.0, 4.0], (size, 1))
+    updates, _ = jax.jit(tx.update)(np.tile([7.0, 1.0], (size, 1)), tx.init(x), x)
+    close(updates, np.tile([4, -3], (size, 1)), 1e-5)
+
+
 def test_it_chains_into_projected_gradient_descent():
     tx = optax.chain(alx.project_gradient(lambda x: x[0] + 2 * x[1]), optax.sgd(0.1))
     close(descend(tx, toward([3.0, 1.0]), [0.0, 0.0], 200)[0][-1], [2, -1], 1e-5)

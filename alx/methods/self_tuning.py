@@ -126,9 +126,9 @@ def is_enough(multiplier: Array, new: Memory, loss: Array) -> Array:
     fall, recent_fall = -side * new.slow.slope(SLOW), -side * new.fast.slope(FAST)
     outweighs = abs(multiplier) * new.size > jnp.maximum(loss_scale(new, UNKNOWN_LOSS[1]), abs(loss))
     overpays = abs(multiplier) * fall > 10 * abs(new.loss.slope(SLOW))
-    # With no loss to go by: the fall is not speeding up with λ, and is not levelling off either.
-    slowing = jnp.maximum(SLOW * (1 - recent_fall / jnp.where(fall > 0, fall, 1)), 1e-3)
-    coasts = (recent_fall < 4 * fall) & (recent_fall > 0.05 * new.size * slowing)
+    # With no loss to go by: the fall is not speeding up with λ, and will cover half of v before it levels off.
+    slowing = jnp.maximum(SLOW * (1 - recent_fall / jnp.where(fall > 0, fall, 1)), 1e-4)
+    coasts = (recent_fall < 4 * fall) & (recent_fall > 0.5 * new.size * slowing)
     falling = (side * new.fast.lagged > 0.8 * new.size) & (fall > 1e-5 * new.size)
     return falling & outweighs & jnp.where(new.loss.mean == 0, coasts, overpays)
 

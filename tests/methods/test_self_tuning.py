@@ -50,6 +50,14 @@ def test_a_long_approach_does_not_wind_it_up(give_loss):
     close(path[-1], 1, 0.01)
 
 
+def test_given_no_loss_it_does_not_wait_on_a_fall_that_ends_short_of_the_bound():
+    def problem(x, e):
+        return 1e4 * p1(x, e)[0], x
+
+    path, _ = minimize(problem, 10.0, alx.at_most(1.0), optax.sgd(3e-7), 5000, give_loss=False)
+    close(path[-1], 1, 0.01)
+
+
 @pytest.mark.parametrize("when", [5, 200, 2000])
 def test_it_recovers_from_an_outlier(when):
     spikes = np.where(np.arange(when + 3000) == when, 1e6, 0)

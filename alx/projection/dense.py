@@ -81,6 +81,7 @@ def _flat(vector: Vector) -> Array:
 
 def _overlaps(basis: Vector, vector: Vector) -> Array:
     # On a CPU, XLA adds up a whole array to full precision, but errs by up to 1e-4 on a long row of a batch.
+    # Short rows stay batched: outside jit the map is a Python loop, and Gram-Schmidt runs it twice for every row.
     return lax.map(vector.dot, basis) if vector.size > 512 else jax.vmap(vector.dot)(basis)
 
 

@@ -4,7 +4,6 @@ Run from the repository's root: python -m benchmarks.speed [section ...]
 """
 
 import argparse
-import functools
 import importlib.util
 
 import flax.linen as nn
@@ -98,10 +97,6 @@ class Job:
         duals = {f"output {i}": alx.at_most(0.05) for i in range(64)}
         return self.with_alx(duals, lambda values: dict(zip(duals, values, strict=True)))
 
-    def projected(self, select):
-        size = optax.tree.norm(select(self.params), squared=True)
-        return self.case(tx=alx.projected(ADAM, lambda p: optax.tree.norm(select(p), squared=True) / size - 1))
-
 
 def compare_all(title, job, steps, rounds):
     job.by_hand()  # The first compilation pays for starting the compiler.
@@ -111,11 +106,8 @@ def compare_all(title, job, steps, rounds):
     pairs = [(name, "hand-written multiplier") for name in ("control", *methods)]
     compare(f"{title}, {job.size:,} parameters", cases, pairs, steps, rounds)
     cases.clear()
-    cases = {"array of 64": job.array(), "64 named": job.named(), "unconstrained": job.case()}
-    cases["projected, one layer's norm"] = job.projected(lambda params: params["head"])
-    cases["projected, norm of all parameters"] = job.projected(lambda params: params)
-    pairs = [("64 named", "array of 64"), *((name, "unconstrained") for name in cases if "projected" in name)]
-    compare("", cases, pairs, steps, rounds)
+    cases = {"array of 64": job.array(), "64 named": job.named()}
+    compare("", cases, [("64 named", "array of 64")], steps, rounds)
 
 
 def small():
@@ -135,7 +127,6 @@ def growth():
     for name, make in {
         "unconstrained": Job.case,
         "auto": lambda j: j.method("auto"),
-        "projected": lambda j: j.projected(lambda p: p),
     }.items():
         cases |= {f"{name}, {j.size:,} parameters": make(j) for j in (wider, job)}
         pairs.append(tuple(cases)[-2:])
@@ -155,54 +146,6 @@ def indexed():
     compare("One multiplier per example, 1,024 fresh rows a step, and no model", cases, [tuple(cases)], 50, 30)
 
 
-def manifolds():
-    """A tied autoencoder, trained on 256 rows a step, whose matrix has unit rows or orthonormal columns."""
-
-    def unit_rows(w):
-        return jnp.sum(w**2, 1) - 1
-
-    def orthogonality(w):
-        return w.T @ w - jnp.eye(w.shape[1])
-
-    def renormalize(w):
-        return w / jnp.linalg.norm(w, axis=1, keepdims=True)
-
-    def retract(w):
-        q, r = jnp.linalg.qr(w)
-        return q * jnp.sign(jnp.diag(r))
-
-    def step(state, x, tx, fix, constraint):
-        w, opt_state, worst = state
-        gradient = jax.grad(lambda w: jnp.mean((nn.relu(x @ w.T) @ w * (w.shape[1] / len(w)) - x) ** 2))(w)
-        update, opt_state = tx.update(gradient, opt_state, w)
-        w = fix(w + update)
-        with jax.default_matmul_precision("highest"):
-            return w, opt_state, jnp.maximum(worst, jnp.nan_to_num(abs(constraint(w)), nan=jnp.inf).max())
-
-    random, adam = np.random.default_rng(0), optax.adam(1e-3)
-    for constraint, fix, rows, columns, steps in (
-        (unit_rows, renormalize, 16_384, 512, 2),
-        (orthogonality, retract, 5120, 128, 10),
-    ):
-        cases = {}
-        for n in (rows // 10, rows):
-            w, x = fix(jnp.asarray(random.normal(size=(n, columns)))), random.normal(size=(256, columns))
-            for name, tx, after in (
-                ("projected", alx.projected(adam, constraint), lambda w: w),
-                (fix.__name__, adam, fix),
-            ):
-                train = functools.partial(step, tx=tx, fix=after, constraint=constraint)
-                cases[f"{name}, {n:,} × {columns}"] = Case(train, (w, tx.init(w), jnp.zeros(())), x)
-        names = list(cases)
-        compare(constraint.__name__, cases, [names[:2], names[2:], (names[2], names[0])], steps, 20)
-        print(
-            "Worst residual over",
-            21 * steps,
-            "steps:",
-            {name: f"{case.state[2]:.1e}" for name, case in cases.items()},
-        )
-
-
 def cooper():
     if importlib.util.find_spec("cooper") is None:
         print('\nCooper is not installed: pip install ".[benchmarks,cooper]"')
@@ -214,7 +157,7 @@ def cooper():
 
 
 def main():
-    sections = {f.__name__: f for f in (small, large, growth, indexed, manifolds, cooper)}
+    sections = {f.__name__: f for f in (small, large, growth, indexed, cooper)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
     parser.add_argument("--no-pin", action="store_true", help="use every core, as for a GPU")

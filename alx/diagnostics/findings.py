@@ -6,9 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from alx.diagnostics.verdicts import VIOLATED, Evidence, Verdict, is_altered, is_creeping, is_diverging
+from alx.diagnostics.verdicts import VIOLATED, Evidence, is_creeping, is_diverging
 from alx.multipliers.state import DualState
-from alx.projection.state import ProjectionState
 
 PATIENCE = 200  # Observations before a lasting violation is more than a start from outside.
 
@@ -66,19 +65,3 @@ def skipped_steps(skipped: Any) -> Iterator[str]:
             f"skipped {count} steps on which the constraint or a gradient was not finite. "
             "Look for NaNs there, as from sqrt, log or a norm at 0."
         )
-
-
-def projection_findings(state: ProjectionState, verdict: Verdict) -> Iterator[str]:
-    yield from skipped_steps(state.skipped)
-    if is_altered(state):
-        yield (
-            "the parameters do not end where the projection sends them, so something changes the update afterwards. "
-            "Put the learning rate, and everything else, inside projected's optimizer."
-        )
-    if count := np.max(state.unconverged):
-        yield f"the solve did not converge on {count} steps. Raise max_iterations, or drop near-duplicate constraints."
-    if verdict.status == "violated" and (count := np.max(state.unmet)) >= 5:
-        remedy = "The constraints may be contradictory, or have no gradient here: check that they can all be met."
-        if not np.any(state.fingerprint):
-            remedy = "project_gradient never corrects the residual: use projected."
-        yield f"not met for the last {count} steps. {remedy}"

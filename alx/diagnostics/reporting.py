@@ -8,8 +8,9 @@ import jax
 from alx import _checks
 from alx._trees import PyTree, nodes
 from alx.diagnostics import findings
+from alx.diagnostics.projections import judge_projection, projection_findings
 from alx.diagnostics.search import named_states
-from alx.diagnostics.verdicts import Verdict, judge_dual, judge_projection, weigh
+from alx.diagnostics.verdicts import Verdict, judge_dual, weigh
 from alx.multipliers.state import DualState, pair_up
 from alx.multipliers.wrapper import ConstrainedState
 
@@ -93,7 +94,7 @@ def report(duals_or_opt_state: PyTree, values: PyTree = None, *, tolerance: Any 
             found = findings.skipped_steps(state.skipped)
         else:
             verdicts[name] = judge_projection(state, tolerances[name])
-            found = findings.projection_findings(state, verdicts[name])
+            found = projection_findings(state, verdicts[name])
         notes += [f"{name}: {finding}" for finding in found]
     return Report(verdicts, tuple(notes))
 

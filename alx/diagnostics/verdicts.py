@@ -9,7 +9,6 @@ from alx._trees import unpack
 from alx.diagnostics.readings import default_tolerance, excess_of, measured_rows, value_of
 from alx.multipliers.ledger import Ledger, past_rate, recent_rate
 from alx.multipliers.state import DualState, cells_of
-from alx.projection.state import ProjectionState
 
 Status = Literal["slack", "binding", "violated", "unknown"]
 STATUSES: tuple[Status, ...] = ("unknown", "slack", "binding", "violated")
@@ -142,17 +141,3 @@ def judge_dual(state: DualState, evidence: Evidence) -> Verdict:
         index=tuple(map(int, worst)),
         counts={label: int(count) for i, label in enumerate(STATUSES) if (count := np.sum(status == i))},
     )
-
-
-def judge_projection(state: ProjectionState, tolerance: Any) -> Verdict:
-    residual = float(np.max(state.residual))
-    # The residual is that of where the step should have ended, so it says nothing if steps are altered.
-    if not np.any(state.steps) or is_altered(state) or np.max(state.skipped) > np.max(state.steps):
-        return Verdict("unknown", np.nan, np.nan, "== 0")
-    violated = np.any(state.unmet) if tolerance is None else residual > tolerance
-    return Verdict("violated" if violated else "binding" if np.any(state.binding) else "slack", residual, 0.0, "== 0")
-
-
-def is_altered(state: ProjectionState) -> bool:
-    """Whether the parameters often fail to follow the updates. A rare reset is the user's own business."""
-    return bool(np.max(state.altered) >= max(3, 0.05 * np.max(state.steps)))

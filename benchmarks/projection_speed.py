@@ -1,0 +1,102 @@
+"""What a projection costs per step, in compile time and in memory. It needs Linux, to pin a core.
+
+Run from the repository's root: python -m benchmarks.projection_speed [section ...]
+"""
+
+import argparse
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import alx
+from benchmarks import timing
+from benchmarks.speed import ADAM, MLP, Job, Transformer
+from benchmarks.timing import Case, compare
+
+
+def projected(job, select):
+    size = optax.tree.norm(select(job.params), squared=True)
+    return job.case(tx=alx.projected(ADAM, lambda p: optax.tree.norm(select(p), squared=True) / size - 1))
+
+
+def compare_all(title, job, steps, rounds):
+    job.case()  # The first compilation pays for starting the compiler.
+    cases = {"unconstrained": job.case()}
+    cases["one layer's norm"] = projected(job, lambda params: params["head"])
+    cases["norm of all parameters"] = projected(job, lambda params: params)
+    compare(f"{title}, {job.size:,} parameters", cases, [(n, "unconstrained") for n in cases][1:], steps, rounds)
+
+
+def small():
+    compare_all("MLP, batch 256", Job(MLP(160), (256, 96)), 50, 60)
+
+
+def large():
+    compare_all("Transformer, 4 × 128 tokens", Job(Transformer(512, 8), (4, 128, 64)), 1, 15)
+
+
+def manifolds():
+    """A tied autoencoder, trained on 256 rows a step, whose matrix has unit rows or orthonormal columns."""
+
+    def unit_rows(w):
+        return jnp.sum(w**2, 1) - 1
+
+    def orthogonality(w):
+        return w.T @ w - jnp.eye(w.shape[1])
+
+    def renormalize(w):
+        return w / jnp.linalg.norm(w, axis=1, keepdims=True)
+
+    def retract(w):
+        q, r = jnp.linalg.qr(w)
+        return q * jnp.sign(jnp.diag(r))
+
+    def step(state, x, tx, fix, constraint):
+        w, opt_state, worst = state
+        gradient = jax.grad(lambda w: jnp.mean((nn.relu(x @ w.T) @ w * (w.shape[1] / len(w)) - x) ** 2))(w)
+        update, opt_state = tx.update(gradient, opt_state, w)
+        w = fix(w + update)
+        with jax.default_matmul_precision("highest"):
+            return w, opt_state, jnp.maximum(worst, jnp.nan_to_num(abs(constraint(w)), nan=jnp.inf).max())
+
+    random, adam = np.random.default_rng(0), optax.adam(1e-3)
+    for constraint, fix, rows, columns, steps in (
+        (unit_rows, renormalize, 16_384, 512, 2),
+        (orthogonality, retract, 5120, 128, 10),
+    ):
+        cases = {}
+        for n in (rows // 10, rows):
+            w, x = fix(jnp.asarray(random.normal(size=(n, columns)))), random.normal(size=(256, columns))
+            for name, tx, after in (
+                ("projected", alx.projected(adam, constraint), lambda w: w),
+                (fix.__name__, adam, fix),
+            ):
+                train = functools.partial(step, tx=tx, fix=after, constraint=constraint)
+                cases[f"{name}, {n:,} × {columns}"] = Case(train, (w, tx.init(w), jnp.zeros(())), x)
+        names = list(cases)
+        compare(constraint.__name__, cases, [names[:2], names[2:], (names[2], names[0])], steps, 20)
+        print(
+            "Worst residual over",
+            21 * steps,
+            "steps:",
+            {name: f"{case.state[2]:.1e}" for name, case in cases.items()},
+        )
+
+
+def main():
+    sections = {f.__name__: f for f in (small, large, manifolds)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
+    args = parser.parse_args()
+    timing.pin_to_one_core()
+    print(timing.hardware())
+    for name in args.sections or sections:
+        sections[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""`auto`, with no setting given, against the marks of rules that were tuned for each job.
+
+Run from the repository's root: python -m benchmarks.jobs
+"""
+
+import argparse
+import json
+
+import jax
+import numpy as np
+
+from benchmarks.jobs import design, scoring, search, training
+from benchmarks.jobs.job import in_units
+
+# (Factor on the loss, factor on the constraint, offset of the loss). Each seed takes the next.
+UNITS = [(1.0, 1.0, 0.0), (1e3, 1e-2, 0.0), (1e-2, 1e3, 100.0)]
+PATHS = {"gradients": training.with_gradients, "values": training.with_values_only}
+METHODS = [*PATHS, "usual", "augmented"]
+
+
+def auto_runner(job, path):
+    """seed -> scores, compiled once."""
+
+    @jax.jit
+    def run(seed, loss_scale, value_scale, offset):
+        posed = in_units(job, loss_scale, value_scale, offset)
+        params, values, _ = training.train(posed, jax.random.key(seed), training.duals_of(posed), path)
+        return scoring.score(job, params, jax.tree.map(lambda value: value / value_scale, values))
+
+    return lambda seed: np.array(run(seed, *UNITS[seed % len(UNITS)]))
+
+
+def runs_of(name, method, seeds):
+    """Baselines run in the units that they were tuned in, as a user would tune them again for others."""
+    job = scoring.job_named(name)
+    if method in PATHS:
+        return list(map(auto_runner(job, PATHS[method]), range(seeds)))
+    baseline = job.usual if method == "usual" else method
+    run, settings = search.runner(job, baseline), scoring.tuned()[name]["baselines"][baseline]["settings"]
+    return [run(list(settings.values()), seed) for seed in range(seeds)]
+
+
+def tune(names):
+    for name in names:
+        record = search.record_for(scoring.job_named(name))
+        print(name, json.dumps(record, ensure_ascii=False), flush=True)
+        lines = [f'"{job}": {json.dumps(entry)}' for job, entry in (scoring.tuned() | {name: record}).items()]
+        scoring.MARKS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def compare(groups, methods, seeds):
+    print("| Job | Method | Passes | Quality | Violation | Peak | Cumulative | Missed |\n" + "|---" * 8 + "|")
+    passes = {(group, method): [] for group in groups for method in methods}
+    for group, names in groups.items():
+        for name in names:
+            marks = scoring.tuned()[name]["marks"]
+            cells = [f"{marks[field]:.3g}" if field in marks else "" for field in scoring.Scores._fields]
+            print(f"| {name} | the mark | | {' | '.join(cells)} | |")
+            for method in methods:
+                runs = runs_of(name, method, seeds)
+                missed = [scoring.misses(name, scoring.Scores(*run)) for run in runs]
+                passes[group, method] += [not fields for fields in missed]
+                medians = " | ".join(f"{median:.3g}" for median in np.median(runs, 0))
+                fields = ", ".join(sorted({field for fields in missed for field in fields}))
+                print(f"| | {method} | {missed.count([])} of {seeds} | {medians} | {fields} |", flush=True)
+    print("\nScores are medians over the seeds.")
+    for (group, method), runs in passes.items():
+        if runs:
+            print(f"{group}, {method}: {sum(runs)} of {len(runs)} ({np.mean(runs):.0%})")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", nargs="+", help="names of jobs, or of the groups 'design' and 'convex'")
+    parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
+    parser.add_argument("--seeds", type=int, default=6)
+    parser.add_argument("--tune", action="store_true", help="tune the baselines again, and rewrite marks.json")
+    args = parser.parse_args()
+    groups = {"design": design.JOBS, "convex": design.CONVEX}
+    if args.jobs:
+        known = [*groups, *(name for names in groups.values() for name in names)]
+        if unknown := set(args.jobs) - set(known):
+            parser.error(f"no job is named {', '.join(unknown)}; choose from {', '.join(known)}")
+        groups = {group: [n for n in names if {n, group} & set(args.jobs)] for group, names in groups.items()}
+    if args.tune:
+        tune([name for names in groups.values() for name in names])
+    else:
+        compare(groups, args.methods, args.seeds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,12 +1,14 @@
 """Training under constraints with JAX and Optax."""
 
 from alx import methods, rates
+from alx.checkpoints import migrate
 from alx.diagnostics.plotting import plot
 from alx.diagnostics.reporting import Report, report
 from alx.diagnostics.scalars import metrics
 from alx.diagnostics.tracking import Best, init_best, keep_best
 from alx.diagnostics.verdicts import Verdict
 from alx.multipliers.bounds import at_least, at_most, between, equal_to, init
+from alx.multipliers.gradients import value_and_grad
 from alx.multipliers.measurement import Measurement
 from alx.multipliers.observation import observe
 from alx.multipliers.penalties import penalty
@@ -33,6 +35,7 @@ __all__ = [
     "keep_best",
     "methods",
     "metrics",
+    "migrate",
     "observe",
     "penalty",
     "plot",
@@ -40,4 +43,5 @@ __all__ = [
     "projected",
     "rates",
     "report",
+    "value_and_grad",
 ]

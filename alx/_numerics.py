@@ -1,7 +1,19 @@
 """Arithmetic that stays finite."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+
+
+def is_finite(x: Array) -> Array:
+    """`jnp.isfinite`, read off the exponent's bits, since fast math takes every float to be finite."""
+    info = jnp.finfo(x.dtype)
+    exponent = (2**info.nexp - 1) << info.nmant
+    return lax.bitcast_convert_type(x, jnp.dtype(f"int{info.bits}")) & exponent != exponent
+
+
+def plus(count: Array, more: Array | int) -> Array:
+    """An integer count that stops at its greatest value, rather than wrap."""
+    return count + jnp.minimum(jnp.asarray(more, count.dtype), jnp.iinfo(count.dtype).max - count)
 
 
 def ratio(numerator: Array | float, denominator: Array) -> Array:

@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from alx._numerics import is_finite
+
+NO_OVERFLOW = 2.0**-40  # Scaled by this, a trillion finite numbers have a finite sum.
 T = TypeVar("T")
 PyTree = Any
 
@@ -16,9 +19,11 @@ def is_inexact(leaf: Any) -> bool:
 
 
 def all_finite(tree: PyTree) -> Array:
-    leaves = [leaf for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
-    # 0·x is NaN unless x is finite, and a CPU sums floats much faster than it reduces bools.
-    return jnp.all(jnp.array([jnp.sum(leaf * 0) == 0 for leaf in leaves], bool))
+    """Whether every number is finite. A CPU sums floats much faster than it reduces bools."""
+    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
+    reals = [part for leaf in leaves for part in ((leaf.real, leaf.imag) if jnp.iscomplexobj(leaf) else (leaf,))]
+    wide = jnp.result_type(float)
+    return is_finite(sum((jnp.sum(part.astype(wide) * NO_OVERFLOW) for part in reals), jnp.zeros((), wide)))
 
 
 def select(condition: Array, new: T, old: T) -> T:
@@ -29,15 +34,6 @@ def select(condition: Array, new: T, old: T) -> T:
 def copy(tree: T) -> T:
     """Strongly typed leaves in buffers of their own: safe to donate, and traced once."""
     return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), tree)
-
-
-def pack(record: Sequence[Array]) -> Array:
-    """The fields of a record on the last axis of one array. Every leaf adds dispatch time to a step."""
-    return jnp.stack(record, axis=-1)
-
-
-def unpack(record_type: Callable[..., T], packed: Any) -> T:
-    return record_type(*(packed[..., i] for i in range(packed.shape[-1])))
 
 
 def map_alike(function: Callable[..., T], calls: Sequence[tuple[PyTree, ...]]) -> list[T]:

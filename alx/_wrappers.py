@@ -1,5 +1,6 @@
 """What the Optax wrappers `constrained` and `projected` share."""
 
+import abc
 from collections.abc import Callable
 from typing import Any
 
@@ -8,13 +9,8 @@ import optax
 from alx._trees import PyTree
 
 
-class AddsGradient(optax.GradientTransformationExtraArgs):
-    """A wrapper that adds to the gradient, and so has to run before any projection of it.
-
-    `around(wrap)` is the same wrapper with `wrap` applied to its inner optimizer.
-    """
-
-    around: Callable[[Callable[[Any], Any]], optax.GradientTransformationExtraArgs]
+class AddsGradient(abc.ABC):  # noqa: B024
+    """Marks the state of a wrapper that adds to the gradient, and so has to run before any projection of it."""
 
 
 def inner_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:

@@ -10,11 +10,12 @@ import alx
 PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
     "Stating a constraint": (alx, "at_most at_least equal_to between init DualState Measurement"),
-    "Multipliers": (alx, "penalty observe constrained ConstrainedState"),
+    "Multipliers": (alx, "value_and_grad penalty observe constrained ConstrainedState"),
     "Methods": (alx.methods, "auto phr lagrangian pid rectified Method Feedback"),
     "Rates": (alx.rates, " ".join(name for name in alx.rates.__all__ if name != "recall")),
     "Projection": (alx, "projected project_gradient ProjectionState"),
     "Results": (alx, "report Report Verdict metrics plot init_best keep_best Best"),
+    "Checkpoints": (alx, "migrate"),
 }
 
 

@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
-from alx._trees import PyTree, unpack
-from alx.diagnostics.readings import excess_of, value_of
+from alx._trees import PyTree
+from alx.diagnostics.readings import excess
 from alx.diagnostics.search import named_states
-from alx.multipliers.ledger import Ledger
+from alx.multipliers.sides import least_side
 from alx.multipliers.state import DualState
 from alx.multipliers.wrapper import ConstrainedState
 
@@ -37,17 +37,16 @@ def metrics(duals_or_opt_state: PyTree) -> dict[str, Array]:
 
 
 def _dual_metrics(state: DualState) -> dict[str, Array]:
-    ledger = unpack(Ledger, jnp.asarray(state.ledger))
-    seen, excess = ledger.observations > 0, excess_of(state, ledger.last)
+    last = state.history.last
+    seen, outside = least_side(state.kind, state.window.observations) > 0, excess(state, last)
     bounds = {"bound": state.bound}
     if state.kind == "between":
-        seen, excess = seen.any(-1), excess.max(-1)
         bounds = {"low": state.bound[..., 0], "high": state.bound[..., 1]}
-    worst = jnp.argmax(jnp.where(seen, excess, -jnp.inf))
-    latest = {"value": value_of(state, ledger.last), "violation": excess}
+    worst = jnp.argmax(jnp.where(seen, outside, -jnp.inf))
+    latest = {"value": last, "violation": outside}
     latest = {key: jnp.where(seen, array, jnp.nan) for key, array in latest.items()}
     return {key: jnp.ravel(array)[worst] for key, array in (latest | bounds).items()} | {
         "multiplier": jnp.ravel(state.multiplier)[jnp.argmax(abs(state.multiplier))],
-        "updates": ledger.updates.max(),
+        "updates": state.window.updates.max(),
         "skipped": jnp.max(state.skipped),
     }

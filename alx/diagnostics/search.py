@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from alx._trees import PyTree, name_of, nodes
-from alx.multipliers.state import DualState, tidied
+from alx.multipliers.state import DualState
 from alx.multipliers.wrapper import ConstrainedState
 from alx.projection.state import ProjectionState
 
@@ -29,7 +29,7 @@ def _walk(tree: PyTree) -> Iterator[tuple[str, State]]:
     kinds: Any = (DualState, ConstrainedState, ProjectionState)
     for path, state in nodes(tree, kinds):
         if isinstance(state, DualState):
-            yield name_of(path) or "constraint", tidied(state)
+            yield name_of(path) or "constraint", state
             continue
         if isinstance(state, ConstrainedState):
             yield from _walk(state.duals)

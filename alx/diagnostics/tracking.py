@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 
 from alx import _checks, _trees
 from alx._trees import PyTree
-from alx.diagnostics.readings import default_tolerance, excess_of, measured_rows
-from alx.multipliers.ledger import Ledger
-from alx.multipliers.state import pair_up, take_rows
+from alx.diagnostics.readings import default_tolerance, excess, measured_rows
+from alx.multipliers.indexed import take_rows
+from alx.multipliers.state import pair_up
 
 
 class Best(NamedTuple):
@@ -74,11 +74,10 @@ def keep_best(
     for name, state, given in pair_up(duals, values, "values")[0]:
         measured = measured_rows(name, state, given)
         rows, present = take_rows(state, measured.index), measured.weight > 0
-        excess = jnp.where(present, excess_of(rows, measured.value), -jnp.inf)
-        peak = _trees.unpack(Ledger, rows.ledger).peak
-        default = default_tolerance(rows, peak) if state.kind == "equal_to" else 0
-        feasible &= present.any() & jnp.all(excess <= (default if limit is None else limit))
-        finite &= present.any() & _trees.all_finite(jnp.where(present, excess, 0))
-        worst = jnp.maximum(worst, excess.max())
+        outside = jnp.where(present, excess(rows, measured.value), -jnp.inf)
+        default = default_tolerance(rows) if state.kind == "equal_to" else 0
+        feasible &= present.any() & jnp.all(outside <= (default if limit is None else limit))
+        finite &= present.any() & _trees.all_finite(jnp.where(present, outside, 0))
+        worst = jnp.maximum(worst, outside.max())
     better = jnp.where(best.feasible, feasible & (loss < best.loss), feasible | (worst < best.violation))
     return _trees.select(finite & better, Best(params, loss, worst, feasible), best)

@@ -49,7 +49,7 @@ class PHR(Method):
         multiplier += (rho if self.dual_step is None else self.dual_step) * violation
         excess = abs(violation) if feedback.equality else jnp.maximum(violation, 0)
         if self.schedule is not None:
-            rho = jnp.maximum(self.schedule(feedback.updates.astype(jnp.int32) + 1), 0)
+            rho = jnp.maximum(self.schedule(feedback.updates + 1), 0)
         if self.growth is not None:
             rho = self.growth.next_coefficient(memory, excess, feedback.updates)
         return multiplier, Memory(rho, excess)

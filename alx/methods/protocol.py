@@ -11,17 +11,18 @@ from alx._trees import PyTree
 
 
 class Feedback(NamedTuple):
-    """What a method is told when a window closes. Every array is a scalar.
+    """What a method is told when a window closes. Every array is a scalar, and the counts are integers.
 
     Attributes:
         violation: The window's mean violation.
-        loss: The latest `loss` given to `observe`, or 0 if there was none. It may not be finite.
+        loss: The window's mean of the finite `loss`es given to `observe`, or 0 if there never was one.
         updates: How many updates this multiplier has had before this one.
         steps: How many observations the state has taken in since that last update.
         bound: The bound, as a hint of scale.
         floor: The least multiplier allowed: 0 for an inequality.
         ceiling: The greatest multiplier allowed.
         equality: Whether the constraint is an equality, as a Python bool.
+        shared: The memory that all the state's multipliers share.
     """
 
     violation: Array
@@ -32,6 +33,7 @@ class Feedback(NamedTuple):
     floor: Array
     ceiling: Array
     equality: bool
+    shared: PyTree = None
 
     def clip(self, multiplier: Array) -> Array:
         """The nearest allowed multiplier."""
@@ -42,7 +44,7 @@ class Method(struct.PyTreeNode, kw_only=True):
     """A dual rule. Subclass it, declare settings as fields, and write `update`.
 
     A method is written for one scalar constraint. alx maps it over arrays, sides and indexed rows, keeps
-    the window, clips the multiplier, and drops an update that is not finite. Numeric fields are leaves of
+    the window, clips the multiplier, and drops an update that is not finite. Numeric fields are saved in
     the state; declare any other with `flax.struct.field(pytree_node=False)`.
 
     Attributes:
@@ -78,6 +80,14 @@ class Method(struct.PyTreeNode, kw_only=True):
     def update(self, multiplier: Array, memory: PyTree, feedback: Feedback) -> tuple[Array, PyTree]:
         """The next multiplier and memory."""
         raise NotImplementedError(f"{type(self).__name__} must define update(multiplier, memory, feedback).")
+
+    def init_shared(self) -> PyTree:
+        """The memory that the method keeps once for all the multipliers of a state."""
+        return None
+
+    def update_shared(self, multiplier: Array, memory: PyTree, feedback: Feedback, seen: Array) -> PyTree:
+        """The next shared memory, just before `update`, from arrays over all multipliers, `seen` or not."""
+        return feedback.shared
 
     def coefficient(self, memory: PyTree) -> Array:
         """ρ, the coefficient of the penalty's quadratic term."""

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from alx._numerics import running_rms
-from alx._trees import pack, unpack
 from alx.methods.protocol import Feedback, Method, common_settings
 
 FAST, SIZE, TYPICAL, SLOW = 0.15, 0.1, 0.05, 0.01  # Rates of the running means.
@@ -144,13 +143,13 @@ def is_too_much(old: Memory, violation: Array) -> Array:
 
 
 class Auto(Method):
-    def init(self, multiplier: Array, equality: bool) -> Array:
+    def init(self, multiplier: Array, equality: bool) -> Memory:
         blank = Memory(*[jnp.zeros_like(multiplier)] * len(Memory._fields))
-        return pack(blank._replace(integral=multiplier, typical=abs(multiplier)))
+        return blank._replace(integral=multiplier, typical=abs(multiplier))
 
-    def update(self, multiplier: Array, memory: Array, feedback: Feedback) -> tuple[Array, Array]:
-        old = unpack(Memory, memory)
-        steps = jnp.minimum(feedback.steps, LONGEST_STEP)
+    def update(self, multiplier: Array, memory: Memory, feedback: Feedback) -> tuple[Array, Memory]:
+        old = memory
+        steps = jnp.minimum(feedback.steps, LONGEST_STEP).astype(multiplier.dtype)
         loss = jnp.where(jnp.isfinite(feedback.loss), feedback.loss, 0)
         new, violation = listen(old, feedback, loss, steps)
         active = feedback.equality | (multiplier > 0) | (violation > 0)
@@ -169,7 +168,7 @@ class Auto(Method):
         unstable = is_too_much(old, violation)
         keep = jnp.where(unstable, old.size / abs(feedback.violation), 1) ** 2
         new = new._replace(integral=keep * integral, gain=keep * gain, typical=keep * typical)
-        return new.integral + jnp.where(unstable, 0, gain * violation), pack(new)
+        return new.integral + jnp.where(unstable, 0, gain * violation), new
 
 
 def auto(*, update_examples: int = 1, max_multiplier: float | None = None) -> Method:

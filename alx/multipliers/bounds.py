@@ -1,23 +1,27 @@
 """The functions that state a constraint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from alx import _checks, _trees, methods
 from alx.methods import Method
-from alx.multipliers.ledger import Ledger
-from alx.multipliers.state import Clock, DualState, Kind, cells_of, per_cell
+from alx.multipliers import limits
+from alx.multipliers.history import History
+from alx.multipliers.sides import Kind, side_multipliers
+from alx.multipliers.state import DualState, Rows, Shared, checked_method, first_memory, state_of
+from alx.multipliers.window import Clock, Window
 
+Bound = ArrayLike | Callable[[Any], ArrayLike]
 Shape = int | Sequence[int] | None
+Names = Sequence[Any] | None
 
 
 def init(
-    tolerance: ArrayLike,
+    tolerance: Bound,
     multiplier_init: ArrayLike = 0.0,
     penalty_coefficient: float = 0.5,
     relax: bool = True,
@@ -43,30 +47,41 @@ def init(
         0.04 0.20 True
     """
     method = methods.rectified(penalty_coefficient, relax)
-    return _state("at_most", {"tolerance": tolerance}, None, method, multiplier_init)
+    return _state("at_most", {"tolerance": tolerance}, None, method, multiplier_init, None)
 
 
 def at_most(
-    bound: ArrayLike, *, shape: Shape = None, method: Method | None = None, multiplier_init: ArrayLike = 0.0
+    bound: Bound,
+    *,
+    shape: Shape = None,
+    method: Method | None = None,
+    multiplier_init: ArrayLike = 0.0,
+    names: Names = None,
 ) -> DualState:
     """The constraint g ≤ bound, whose violation is g − bound.
 
     Args:
-        bound: A number, or an array with a bound for each element.
+        bound: A number, an array with a bound for each element, or an Optax schedule of the number of updates.
         shape: The shape of g, with one multiplier per element. By default the bound's.
         method: A rule from `alx.methods`. By default `auto`, which needs no tuning.
         multiplier_init: The first λ.
+        names: A label for each element, for the report. Its shape is the default `shape`.
 
     Example:
         >>> duals = {"latency": alx.at_most(2.0), "errors": alx.at_most(0.1, shape=3)}
         >>> duals["errors"].multiplier.shape
         (3,)
     """
-    return _state("at_most", {"bound": bound}, shape, method, multiplier_init)
+    return _state("at_most", {"bound": bound}, shape, method, multiplier_init, names)
 
 
 def at_least(
-    bound: ArrayLike, *, shape: Shape = None, method: Method | None = None, multiplier_init: ArrayLike = 0.0
+    bound: Bound,
+    *,
+    shape: Shape = None,
+    method: Method | None = None,
+    multiplier_init: ArrayLike = 0.0,
+    names: Names = None,
 ) -> DualState:
     """The constraint g ≥ bound, whose violation is bound − g. The arguments are those of `at_most`.
 
@@ -74,11 +89,16 @@ def at_least(
         >>> float(alx.penalty(alx.at_least(1.0), 0.75)[1])
         0.25
     """
-    return _state("at_least", {"bound": bound}, shape, method, multiplier_init)
+    return _state("at_least", {"bound": bound}, shape, method, multiplier_init, names)
 
 
 def equal_to(
-    bound: ArrayLike, *, shape: Shape = None, method: Method | None = None, multiplier_init: ArrayLike = 0.0
+    bound: Bound,
+    *,
+    shape: Shape = None,
+    method: Method | None = None,
+    multiplier_init: ArrayLike = 0.0,
+    names: Names = None,
 ) -> DualState:
     """The constraint g = bound, with violation g − bound and a signed λ. The arguments are `at_most`'s.
 
@@ -86,59 +106,47 @@ def equal_to(
         >>> float(alx.penalty(alx.equal_to(1.0), 0.75)[1])
         -0.25
     """
-    return _state("equal_to", {"bound": bound}, shape, method, multiplier_init)
+    return _state("equal_to", {"bound": bound}, shape, method, multiplier_init, names)
 
 
-def between(low: ArrayLike, high: ArrayLike, *, shape: Shape = None, method: Method | None = None) -> DualState:
+def between(
+    low: Bound, high: Bound, *, shape: Shape = None, method: Method | None = None, names: Names = None
+) -> DualState:
     """The constraint low ≤ g ≤ high, as two inequalities.
 
     The violation is (low − g, g − high), on a trailing axis. λ has the shape of g: it is positive when
     `high` binds and negative when `low` does. Both must be finite; for one side use `at_most` or
-    `at_least`. Prefer this to a bound on abs(g), which a minibatch's noise
-    inflates. `shape` and `method` are as in `at_most`.
+    `at_least`. Prefer this to a bound on abs(g), which a minibatch's noise inflates. The other arguments are
+    those of `at_most`.
 
     Example:
         >>> alx.penalty(alx.between(-1.0, 1.0), 1.5)[1].tolist()
         [-2.5, 0.5]
     """
-    return _state("between", {"low": low, "high": high}, shape, method, 0.0)
+    return _state("between", {"low": low, "high": high}, shape, method, 0.0, names)
 
 
-def _state(kind: Kind, limits: dict[str, Any], shape: Shape, method: Method | None, start: Any) -> DualState:
-    method = methods.auto() if method is None else method
-    if not isinstance(method, Method):
-        raise TypeError(f"method must be a dual rule such as alx.methods.phr(), but got {method!r}.")
-    method = _trees.copy(method)
-    arrays = {name: _checks.finite(name, value) for name, value in limits.items()}
-    shape = _shape(shape, arrays)
-    sides = [_broadcast(name, array, shape) for name, array in arrays.items()]
-    start = _broadcast("multiplier_init", _checks.finite("multiplier_init", start), shape)
-    valid = abs(start) < np.inf
-    if kind == "between":
-        valid = valid & _checks.require(sides[0] <= sides[1], "low", sides[0], f"at most high, {limits['high']}")
-    elif kind != "equal_to":
-        valid = valid & _checks.require(start >= 0, "multiplier_init", start, "at least 0 for an inequality")
+def _state(
+    kind: Kind, sides: dict[str, Any], shape: Shape, method: Method | None, start: Any, names: Names
+) -> DualState:
+    method = checked_method(methods.auto() if method is None else method)
+    shape = _shape(np.shape(names) if shape is None and names is not None else shape, limits.first(sides))
+    if names is not None and np.shape(names) != shape:
+        raise ValueError(f"names has shape {np.shape(names)}, but the constraint has shape {shape}.")
+    bound, schedules = limits.checked(kind, sides, shape)
+    multiplier = side_multipliers(kind, limits.multiplier("multiplier_init", kind, start, shape))
     # A traced setting that would have been refused turns the bound, and so the penalty, to NaN.
-    valid = _trees.all_finite(method) & valid
-    sides = [jnp.where(valid, side, jnp.nan) for side in sides]
-    bound = jnp.stack(sides, -1) if kind == "between" else sides[0]
-    state = DualState(
-        multiplier=jnp.array(start),
-        bound=bound,
-        method=method,
-        memory=None,
-        overlap=jnp.zeros(shape) if kind == "between" else None,
-        ledger=jnp.zeros((*bound.shape, len(Ledger._fields))),
-        clock=jnp.zeros(len(Clock._fields)),
-        kind=kind,
+    bound = _checks.poison(_trees.all_finite(method) & jnp.isfinite(multiplier), bound)
+    rows = Rows(
+        multiplier, bound, Window.empty(bound.shape), first_memory(kind, method, multiplier), History.empty(shape)
     )
-    memory = per_cell(lambda multiplier: method.init(multiplier, kind == "equal_to"), bound)
-    return state.replace(memory=_trees.copy(memory(cells_of(state).multiplier)))
+    shared = Shared(method, Clock.at_start(), method.init_shared(), jnp.zeros((), jnp.int32))
+    return state_of(kind, rows, shared, None if names is None else tuple(map(str, np.ravel(names))), schedules)
 
 
-def _shape(shape: Any, limits: dict[str, Any]) -> tuple[int, ...]:
+def _shape(shape: Any, sides: dict[str, Any]) -> tuple[int, ...]:
     if shape is None:
-        shapes = [array.shape for array in limits.values()]
+        shapes = [array.shape for array in sides.values()]
         try:
             shape = np.broadcast_shapes(*shapes)
         except ValueError as error:
@@ -147,12 +155,3 @@ def _shape(shape: Any, limits: dict[str, Any]) -> tuple[int, ...]:
     if sizes.size and (sizes.ndim > 1 or sizes.dtype.kind not in "iu" or sizes.min() < 1):
         raise ValueError(f"shape must be a positive int or a tuple of them, but got {shape!r}.")
     return tuple(sizes.tolist())
-
-
-def _broadcast(name: str, array: Any, shape: tuple[int, ...]) -> Any:
-    try:
-        return (jnp if isinstance(array, jax.Array) else np).broadcast_to(array, shape)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{name} has shape {array.shape}, which does not broadcast to the constraint's shape {shape}."
-        ) from error

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -24,7 +25,9 @@ def _count(name: str, value: Any) -> tuple[Any, Any]:
         count = count.astype(np.float64)
     elif count.dtype.itemsize < 4:
         count = count.astype(_checks.default_float())
-    return count, _checks.require(abs(count * 1.0) < np.inf, name, value, "finite")
+    if jnp.issubdtype(count.dtype, jnp.integer):
+        return count, np.True_
+    return count, _checks.require(abs(count) < np.inf, name, value, "finite")
 
 
 def batch_examples(num_examples: Any) -> Sum:
@@ -46,6 +49,8 @@ def cadence_of(update_examples: Any, world_size: Any, axis_name: AxisName) -> Ca
         # Whole numbers stay integers, which float32 could not hold exactly.
         limit, world = (x if _checks.is_traced(x) else int(x) for x in (limit, world))
         world = jnp.where(world > 0, world, 1)
+        with jax.numpy_dtype_promotion("standard"):
+            limit, world = (jnp.asarray(x, jnp.result_type(limit, world)) for x in (limit, world))
     elif world <= 0:
         world = 1
     return Cadence(jnp.asarray(limit > 0), exact_count(-(-limit // world)), jnp.asarray(valid))

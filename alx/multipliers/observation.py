@@ -1,7 +1,7 @@
-"""`observe`: from violations to the next dual state."""
+"""`observe`: check the violations, pool them, add them to the window, and update."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +9,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from alx import _checks, _replicas
+from alx._numerics import is_finite
 from alx._replicas import AxisName
-from alx._trees import PyTree, map_alike, pack, select, unpack
-from alx.multipliers import pooling
+from alx._trees import PyTree, map_alike, select
+from alx.multipliers import indexed, pooling, stepping
 from alx.multipliers.cadence import Cadence, batch_examples, cadence_of
 from alx.multipliers.measurement import Measurement, checked
-from alx.multipliers.state import (
-    Clock,
-    DualState,
-    pair_up,
-    put_rows,
-    take_rows,
-)
-from alx.multipliers.stepping import Moment, advance, close_rows_if
+from alx.multipliers.state import DualState, pair_up, parts_of, rule_of, with_parts
 from alx.multipliers.sums import Sum
+
+Duals = TypeVar("Duals")
 
 
 class Batch(NamedTuple):
@@ -33,6 +29,22 @@ class Batch(NamedTuple):
     loss: Array
 
 
+class CadenceOptions(TypedDict, total=False):
+    num_examples: ArrayLike
+    update_examples: int | None
+    world_size: int
+    force: ArrayLike
+
+
+class Options(CadenceOptions, total=False):
+    loss: ArrayLike | None
+    axis_name: AxisName
+
+
+@overload
+def observe(state: DualState, violation: PyTree = None, **options: Unpack[Options]) -> tuple[DualState, Array]: ...
+@overload
+def observe(state: Duals, violation: PyTree = None, **options: Unpack[Options]) -> tuple[Duals, Any]: ...
 def observe(
     state: PyTree,
     violation: PyTree = None,
@@ -73,7 +85,7 @@ def observe(
         True 0.25
     """
     entries, structure = pair_up(state, violation, "violation")
-    seen = {i: checked(name, v, dual.bound.shape) for i, (name, dual, v) in enumerate(entries) if v is not None}
+    seen = {i: checked(name, v, _sides_shape(dual)) for i, (name, dual, v) in enumerate(entries) if v is not None}
     batch = Batch(
         batch_examples(num_examples if seen else 1),
         _checks.single_float("force", force),
@@ -83,15 +95,20 @@ def observe(
     seen = dict(zip(seen, pooled, strict=True))
 
     results: dict[int, tuple[DualState, Array]] = {}
-    for default in dict.fromkeys(dual.method.update_examples for _, dual, _ in entries):
+    defaults = [rule_of(dual).update_examples for _, dual, _ in entries]
+    for default in dict.fromkeys(defaults):
         cadence = cadence_of(default if update_examples is None else update_examples, world_size, axis_name)
         step = functools.partial(_observe, batch=batch, cadence=cadence)
-        calls = {i: (d, seen.get(i)) for i, (_, d, _) in enumerate(entries) if d.method.update_examples == default}
+        calls = {i: (dual, seen.get(i)) for i, (_, dual, _) in enumerate(entries) if defaults[i] == default}
         # Stacking indexed states would copy every row of them.
         results |= {i: step(*calls.pop(i)) for i in list(calls) if i in seen and seen[i].index is not None}
         results |= zip(calls, map_alike(step, list(calls.values())), strict=True)
     states, updated = ([results[i][part] for i in range(len(entries))] for part in (0, 1))
     return structure.unflatten(states), structure.unflatten(updated)
+
+
+def _sides_shape(state: DualState) -> tuple[int, ...]:
+    return (*state.shape, 2) if state.kind == "between" else state.shape
 
 
 @jax.jit
@@ -100,23 +117,29 @@ def _observe(state: DualState, seen: Measurement | None, batch: Batch, cadence: 
     if seen is None:
         seen = Measurement(jnp.zeros_like(state.bound), weight=jnp.zeros_like(state.bound))
     present = pooling.weights_of(seen) > 0
-    usable = present & jnp.isfinite(seen.value) & cadence.valid & (sum(batch.examples) > 0)
-    if seen.index is not None:
-        usable &= pooling.in_range(seen, state.shape[0])
-
-    clock = unpack(Clock, state.clock)
-    examples = Sum(clock.examples, clock.examples_low)
-    examples = select(usable.any(), examples.add(batch.examples.high).add(batch.examples.low), examples)
-    reached = cadence.on & cadence.valid & examples.reaches(cadence.examples)
-    due = (examples.high > 0) & (reached | (batch.force != 0))
-    moment = Moment(due, clock.steps + jnp.where(usable.any(), 1.0, 0.0), batch.loss)
-
+    usable = present & is_finite(seen.value) & cadence.valid & (sum(batch.examples) > 0)
     if seen.index is None:
-        state, dropped = advance(state, jnp.where(usable, seen.value, jnp.nan), pooling.weights_of(seen), moment)
-    else:
-        means = pooling.over_repeats(seen, usable, state.shape[0])
-        rows, dropped = advance(take_rows(state, means.index), means.value, means.weight, moment)
-        state = close_rows_if(due & (clock.examples > 0), put_rows(state, means.index, rows), moment)
-    skipped = clock.skipped + jnp.sum(present & ~usable, dtype=dropped.dtype) + dropped
-    examples = Sum(*(jnp.where(due, 0, part) for part in examples))
-    return state.replace(clock=pack(Clock(*examples, moment.step, skipped))), due
+        return _advance(state, seen.value, pooling.weights_of(seen), usable, present & ~usable, batch, cadence)
+
+    usable &= indexed.in_range(seen, state.shape[0])
+    means = indexed.over_repeats(seen, usable, state.shape[0])
+    part = indexed.take_rows(state, means.index)
+    part, due = _advance(part, means.value, means.weight, means.weight > 0, present & ~usable, batch, cadence)
+    left_open = state.clock.examples.high > 0  # By earlier batches, on other rows.
+    return indexed.on_every_row_if(due & left_open, _closed, indexed.put_rows(state, means.index, part)), due
+
+
+def _advance(
+    state: DualState, violation: Array, weight: Array, usable: Array, skipped: Array, batch: Batch, cadence: Cadence
+) -> tuple[DualState, Array]:
+    rows, shared = parts_of(state)
+    clock = select(usable.any(), shared.clock.add(batch.examples, batch.loss), shared.clock).skip(skipped)
+    reached = cadence.on & cadence.valid & clock.examples.reaches(cadence.examples)
+    due = (clock.examples.high > 0) & (reached | (batch.force != 0))
+    counted = jnp.where(usable, violation, 0), jnp.where(usable, weight, 0), (weight > 0) & ~usable
+    rows, shared = stepping.add(state.kind, rows, shared._replace(clock=clock), *counted)
+    return with_parts(state, *stepping.update(state.kind, rows, shared, due)), due
+
+
+def _closed(state: DualState) -> DualState:
+    return with_parts(state, *stepping.close_windows(state.kind, *parts_of(state), jnp.array(True)))

@@ -6,24 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from alx._numerics import is_finite
 from alx._replicas import AxisName
-from alx._trees import PyTree, all_finite, map_alike, unpack
-from alx.multipliers import pooling
-from alx.multipliers.ledger import Ledger, typical_weight
+from alx._trees import PyTree, map_alike
+from alx.multipliers import indexed, pooling
 from alx.multipliers.measurement import Measurement, checked
-from alx.multipliers.state import (
-    Cells,
-    DualState,
-    cells_of,
-    pair_up,
-    per_cell,
-    take_rows,
-    to_cells,
-    violation_of,
-)
+from alx.multipliers.sides import mapped, to_sides, violation_of
+from alx.multipliers.state import DualState, pair_up, parts_of
 
 
-def penalty(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = None) -> tuple[Array, PyTree]:
+def penalty(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = None) -> tuple[Array, Any]:
     """The term to add to the loss, and the violation to pass to `observe`.
 
     Gradients reach the value and never the state. A value that is not finite gives a penalty and a
@@ -63,9 +55,9 @@ def _as_given(violation: Measurement, given: Any) -> Any:
 def measured_violation(state: DualState, measured: Measurement) -> Measurement:
     """The violation of each entry of a checked measurement."""
     return measured.replace(
-        value=violation_of(take_rows(state, measured.index), measured.value),
+        value=violation_of(state.kind, indexed.take_rows(state, measured.index).bound, measured.value),
         surrogate=None,
-        weight=None if measured.weight is None else to_cells(state.kind, measured.weight),
+        weight=None if measured.weight is None else to_sides(state.kind, measured.weight),
     )
 
 
@@ -74,22 +66,22 @@ def _penalty(state: DualState, measured: Measurement) -> tuple[Array, Measuremen
     state = lax.stop_gradient(state)
     violation = measured_violation(state, measured)
     if measured.index is not None:
-        measured = pooling.over_repeats(measured, pooling.in_range(measured, state.shape[0]), state.shape[0])
-        size, state = state.shape[0], take_rows(state, measured.index)
-        # Always true. It makes `observe` wait for this read, so that it can write the state in place.
-        violation = violation.replace(index=jnp.where(all_finite(cells_of(state)), violation.index, size))
+        measured = indexed.over_repeats(measured, indexed.in_range(measured, state.shape[0]), state.shape[0])
+        state = indexed.take_rows(state, measured.index)
+        violation = violation.replace(index=indexed.after_reading(state, violation.index))
+    return _terms(state, measured).sum(), violation
+
+
+def _terms(state: DualState, measured: Measurement) -> Array:
+    rows, shared = parts_of(state)
     value = measured.value
     if measured.surrogate is not None:
         value = lax.stop_gradient(value) + (measured.surrogate - lax.stop_gradient(measured.surrogate))
-
-    def term(cell: Cells, violation: Array, weight: Array) -> Array:
-        held = state.method.penalty(cell.multiplier, cell.memory, violation, state.kind == "equal_to")
-        # A rectifier would hide a bad value behind a zero slope.
-        held += violation * jnp.where(jnp.isfinite(violation), 0, jnp.nan)
-        if measured.weight is None:
-            return held
-        share = weight / typical_weight(unpack(Ledger, cell.ledger), jnp.where(weight > 0, weight, 1))
-        return jnp.where(weight > 0, share * held, 0)
-
-    weight = to_cells(state.kind, pooling.weights_of(measured))
-    return per_cell(term, state.bound)(cells_of(state), violation_of(state, value), weight).sum(), violation
+    violation = violation_of(state.kind, rows.bound, value)
+    term = mapped(lambda lam, memory, v: shared.method.penalty(lam, memory, v, state.kind == "equal_to"), violation)
+    # A rectifier would hide a bad value behind a zero slope.
+    terms = term(rows.multiplier, rows.memory, violation) + violation * jnp.where(is_finite(violation), 0, jnp.nan)
+    if measured.weight is None:
+        return terms
+    weight = to_sides(state.kind, pooling.weights_of(measured))
+    return jnp.where(weight > 0, weight / rows.window.typical_with(jnp.where(weight > 0, weight, 1)) * terms, 0)

@@ -1,4 +1,4 @@
-"""Pooling of checked measurements, over replicas and over rows that a batch repeats."""
+"""Pooling of checked measurements, over replicas."""
 
 from typing import TypeVar
 
@@ -50,23 +50,3 @@ def _scaled(measured: Measurement, factor: Array | float) -> Measurement:
 
 def weights_of(measured: Measurement) -> Array:
     return jnp.ones_like(measured.value) if measured.weight is None else lax.stop_gradient(measured.weight)
-
-
-def in_range(measured: Measurement, rows: int) -> Array:
-    """Whether each element of an indexed measurement belongs to a row of the state."""
-    return (measured.index < rows).reshape(-1, *[1] * (measured.value.ndim - 1))
-
-
-def over_repeats(measured: Measurement, usable: Array, rows: int) -> Measurement:
-    """One entry per distinct row, with the mean of its usable entries. Spare entries have index `rows`."""
-    size = len(measured.index)
-    index, slot = jnp.unique(measured.index, return_inverse=True, size=size, fill_value=rows)
-    weight = weights_of(measured)
-
-    def total(x: Array) -> Array:
-        return jax.ops.segment_sum(jnp.where(usable, x, 0), slot, size)
-
-    value, surrogate = jax.tree.map(lambda x: total(weight * x), (measured.value, measured.surrogate))
-    means = _scaled(Measurement(value, surrogate, total(weight), index), ratio(1, total(weight)))
-    # Without weights a repeated row is still one observation.
-    return means.replace(weight=jnp.minimum(means.weight, 1)) if measured.weight is None else means

@@ -1,64 +1,112 @@
-"""The dual state, and the view of it as one scalar constraint per element."""
+"""The dual state: what it holds, and how it is read and edited."""
 
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
+import optax
 from jax import Array
 
-from alx._trees import PyTree, name_of, unpack
+from alx import _checks, _trees
+from alx._trees import PyTree
 from alx.methods.protocol import Method
+from alx.multipliers import limits, packing
+from alx.multipliers.describing import describe
+from alx.multipliers.history import History
+from alx.multipliers.sides import Kind, mapped, net_multiplier, side_multipliers
+from alx.multipliers.window import Clock, Window
 
-T = TypeVar("T")
-Kind = Literal["at_most", "at_least", "equal_to", "between"]
-
-
-class Clock(NamedTuple):
-    """What is counted once per state."""
-
-    examples: Array  # In the open window.
-    examples_low: Array
-    steps: Array  # Observations of which some element was taken in.
-    skipped: Array
+FORMAT = 2  # Of checkpoints. It covers every field of `Rows` and `Shared`, and their order.
 
 
-class Cells(NamedTuple):
-    """What changes for each scalar constraint. `between` has two per element, on a trailing axis."""
-
-    multiplier: Array
-    memory: PyTree
-    ledger: Array
-
-
-class DualState(struct.PyTreeNode):
-    """An immutable pytree with the multipliers of one constraint, or of an array of them.
-
-    Make one with `init`, `at_most`, `at_least`, `equal_to` or `between`.
-
-    Attributes:
-        multiplier: λ, in the units of loss per unit of the constrained value. It is non-negative for
-            `at_most` and `at_least`, and signed as in loss + λ·g for `equal_to` and `between`.
-        bound: The bound of each element; for `between`, (low, high) on a trailing axis. To move it during
-            training use `state.replace(bound=...)`.
-        method: The dual rule, with its numeric settings as leaves.
-        kind: The name of the function that made the state.
-    """
+class Rows(NamedTuple):
+    """What a state holds for each element. For `between`, all but `history` have a further axis for the side."""
 
     multiplier: Array
     bound: Array
+    window: Window
+    memory: PyTree
+    history: History
+
+
+class Shared(NamedTuple):
+    """What a state holds once."""
+
     method: Method
-    memory: PyTree  # The method's, for each cell.
-    overlap: Array | None  # For `between`: the lesser of the two sides' multipliers, which cancels in λ.
-    ledger: Array  # A packed `Ledger` for each cell.
-    clock: Array  # A packed `Clock`.
-    kind: Kind = struct.field(pytree_node=False)
+    clock: Clock
+    memory: PyTree
+    origin: Array  # A checksum of the settings that `constrained` was last given.
+
+
+def _static(**options: Any) -> Any:
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class DualState:
+    """An immutable pytree with the multipliers of one constraint, or of an array of them.
+
+    Make one with `init`, `at_most`, `at_least`, `equal_to` or `between`. Read it through its properties, and
+    edit it with `replace`; its leaves are packed for speed.
+
+    Attributes:
+        kind: The name of the function that made the state.
+        names: The label of each element, in row-major order, or None.
+    """
+
+    packed: packing.Packed
+    layout: packing.Layout = _static()
+    kind: Kind = _static()
+    names: tuple[str, ...] | None = _static()
+    schedules: tuple[optax.Schedule | None, ...] = _static()  # For each side, what moves its bound.
+
+    @property
+    def multiplier(self) -> Array:
+        """λ, in loss per unit of g: at least 0 for `at_most` and `at_least`, else signed as in loss + λ·g."""
+        return net_multiplier(self.kind, self._read(self._slots[0].multiplier))
+
+    @property
+    def bound(self) -> Array:
+        """The present bound of each element; for `between`, (low, high) on a trailing axis."""
+        stored = self._read(self._slots[0].bound)
+        return limits.scheduled(stored, self.schedules, self.clock.updates) if any(self.schedules) else stored
+
+    @property
+    def method(self) -> Method:
+        """The dual rule, with its settings."""
+        return self._read(self._slots[1].method)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the constrained value."""
-        return self.multiplier.shape
+        return self.packed[self._slots[0].multiplier.array].shape[:-1]
+
+    @property
+    def window(self) -> Window:
+        """Each multiplier's open window, with its counts of `observations` and `updates`."""
+        return self._read(self._slots[0].window)
+
+    @property
+    def clock(self) -> Clock:
+        """The whole state's counts of `steps`, `updates` and `skipped`, and the `examples` in its window."""
+        return self._read(self._slots[1].clock)
+
+    @property
+    def memory(self) -> PyTree:
+        """What the method remembers of each multiplier."""
+        return self._read(self._slots[0].memory)
+
+    @property
+    def shared_memory(self) -> PyTree:
+        """What the method remembers of them all together."""
+        return self._read(self._slots[1].memory)
+
+    @property
+    def history(self) -> History:
+        """What the report needs of each element's recent values."""
+        return self._read(self._slots[0].history)
 
     @property
     def penalty_coefficient(self) -> Array:
@@ -68,65 +116,82 @@ class DualState(struct.PyTreeNode):
     @property
     def skipped(self) -> Array:
         """How many observed elements were left out, for not being finite or for an index out of range."""
-        return unpack(Clock, self.clock).skipped
+        return self._read(self._slots[1].clock.skipped)
+
+    def replace(self, *, multiplier: Any = None, bound: Any = None, method: Method | None = None) -> "DualState":
+        """A copy with another λ, bound (for `between`, the pair) or method, from which training goes on."""
+        state, (rows, shared) = self, parts_of(self)
+        if bound is not None:
+            stored, schedules = limits.checked(self.kind, limits.named(self.kind, bound), self.shape)
+            state, rows = dataclasses.replace(self, schedules=schedules), rows._replace(bound=stored)
+        if method is not None:
+            rows, shared = _with_method(self.kind, rows, shared, checked_method(method))
+        if multiplier is not None:
+            sides = side_multipliers(self.kind, limits.multiplier("multiplier", self.kind, multiplier, self.shape))
+            rows = _with_multiplier(self.kind, rows, shared.method, sides)
+        return with_parts(state, rows, shared)
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+    @property
+    def _slots(self) -> Any:
+        return self.layout.record
+
+    def _read(self, slots: PyTree) -> Any:
+        return packing.unpack(slots, self.packed)
 
 
-def cells_of(state: DualState) -> Cells:
-    multiplier = state.multiplier
-    if state.overlap is not None:
-        multiplier = jnp.maximum(jnp.stack([-multiplier, multiplier], -1), 0) + state.overlap[..., None]
-    return Cells(multiplier, state.memory, state.ledger)
+def state_of(kind: Kind, rows: Rows, shared: Shared, names: Any, schedules: Any) -> DualState:
+    # A checkpointer that saves leaves by name, as Orbax does, then refuses another format, kind or method.
+    label = f"format{FORMAT}_{kind}_{type(shared.method).__name__}"
+    label += "" if shared.method.max_multiplier is None else "_capped"
+    shape = rows.bound.shape[:-1] if kind == "between" else rows.bound.shape
+    return DualState(*packing.pack(label, rows, shared, shape), kind, names, schedules)
 
 
-def with_cells(state: DualState, cells: Cells) -> DualState:
-    multiplier, overlap = cells.multiplier, None
-    if state.overlap is not None:
-        multiplier, overlap = multiplier[..., 1] - multiplier[..., 0], multiplier.min(-1)
-    return state.replace(multiplier=multiplier, overlap=overlap, memory=cells.memory, ledger=cells.ledger)
+def parts_of(state: DualState) -> tuple[Rows, Shared]:
+    rows, shared = packing.unpack(state.layout.record, state.packed)
+    return rows._replace(bound=state.bound), shared
 
 
-def per_cell(function: Callable[..., T], bound: Array) -> Callable[..., T]:
-    """Map a function of one scalar constraint over all those of `bound`."""
-    for _ in bound.shape:
-        function = jax.vmap(function)
-    return function
+def with_parts(state: DualState, rows: Rows, shared: Shared) -> DualState:
+    return state_of(state.kind, rows, shared, state.names, state.schedules)
 
 
-def to_cells(kind: Kind, array: Array) -> Array:
-    """Repeat a per-element array for each side of the constraint."""
-    return jnp.stack([array, array], -1) if kind == "between" else array
+def rule_of(state: DualState) -> Method:
+    """The method, without reading its numeric settings: for its class and its static fields."""
+    return state.layout.record[1].method
 
 
-def violation_of(state: DualState, value: Array) -> Array:
-    """The signed violation: positive means broken."""
-    if state.kind == "between":
-        return jnp.stack([state.bound[..., 0] - value, value - state.bound[..., 1]], -1)
-    return state.bound - value if state.kind == "at_least" else value - state.bound
+def checked_method(method: Any) -> Method:
+    if not isinstance(method, Method):
+        raise TypeError(f"method must be a dual rule such as alx.methods.phr(), but got {method!r}.")
+    return jax.tree.map(lambda leaf: _checks.floats("method", leaf) if _trees.is_inexact(leaf) else leaf, method)
 
 
-def _map_rows(function: Callable[..., Array], state: DualState, *others: DualState) -> DualState:
-    fields = ("multiplier", "bound", "memory", "overlap", "ledger")
-    trees = ({field: getattr(s, field) for field in fields} for s in (state, *others))
-    return state.replace(**jax.tree.map(function, *trees))
+def first_memory(kind: Kind, method: Method, multiplier: Array) -> PyTree:
+    return mapped(lambda one: method.init(one, kind == "equal_to"), multiplier)(multiplier)
 
 
-def take_rows(state: DualState, index: Array | None) -> DualState:
-    """The state of the given rows alone, or all of it for None."""
-    if index is None:
-        return state
-
-    def take(leaf: Array) -> Array:
-        rows = leaf.at[index].get(mode="clip")
-        # Through a buffer of their own, or XLA repeats the read after `put_rows` and has to copy the state.
-        return jnp.zeros_like(rows).at[jnp.arange(len(rows))].set(rows)
-
-    return _map_rows(take, state)
+def _with_method(kind: Kind, rows: Rows, shared: Shared, method: Method) -> tuple[Rows, Shared]:
+    """New settings keep the memory. Another rule starts one of its own from the present λ."""
+    fresh = first_memory(kind, method, rows.multiplier), method.init_shared()
+    kept = rows.memory, shared.memory
+    alike = type(method) is type(shared.method) and len({jax.tree.structure(fresh), jax.tree.structure(kept)}) == 1
+    memory, shared_memory = kept if alike else fresh
+    return rows._replace(memory=memory), shared._replace(method=method, memory=shared_memory)
 
 
-def put_rows(state: DualState, index: Array, rows: DualState) -> DualState:
-    """Write `rows` back. An index past the end is dropped."""
-    written = _map_rows(lambda leaf, new: leaf.at[index].set(new, mode="drop"), state, rows)
-    return written.replace(bound=state.bound)
+def _with_multiplier(kind: Kind, rows: Rows, method: Method, multiplier: Array) -> Rows:
+    """Whatever part of the memory starts from λ, such as an integral, starts again from the new λ."""
+    fresh, of_another = (first_memory(kind, method, start) for start in (multiplier, 2 * abs(multiplier) + 1))
+
+    def restart(edited: Array, kept: PyTree, fresh: PyTree, of_another: PyTree) -> PyTree:
+        return jax.tree.map(lambda k, f, a: jnp.where(edited & (f != a), f, k), kept, fresh, of_another)
+
+    memory = mapped(restart, multiplier)(multiplier != rows.multiplier, rows.memory, fresh, of_another)
+    return rows._replace(multiplier=multiplier, memory=memory)
 
 
 def pair_up(duals: PyTree, values: PyTree, argument: str) -> tuple[list[tuple[str, DualState, Any]], Any]:
@@ -145,16 +210,5 @@ def pair_up(duals: PyTree, values: PyTree, argument: str) -> tuple[list[tuple[st
         raise ValueError(
             f"{argument} must have one entry per constraint, as in {structure}, but got {jax.tree.structure(values)}."
         ) from error
-    names = [f"{argument}[{name_of(path)}]" if path else argument for path, _ in states]
-    return list(zip(names, (tidied(state) for _, state in states), entries, strict=True)), structure
-
-
-def tidied(state: DualState) -> DualState:
-    """Undo what `state.replace(bound=0.5)` does to a field's shape and dtype."""
-    cells, dtype = state.ledger.shape[:-1], state.ledger.dtype
-    shapes = {"bound": cells, "multiplier": cells[:-1] if state.kind == "between" else cells}
-    for field, shape in shapes.items():
-        value = getattr(state, field)
-        if getattr(value, "shape", None) != shape or value.dtype != dtype:
-            state = state.replace(**{field: jnp.broadcast_to(jnp.asarray(value, dtype), shape)})
-    return state
+    names = [f"{argument}[{_trees.name_of(path)}]" if path else argument for path, _ in states]
+    return list(zip(names, (state for _, state in states), entries, strict=True)), structure

@@ -1,79 +1,71 @@
-"""One observation, as each scalar constraint of a state sees it."""
-
-from typing import NamedTuple
+"""What an observation does to a state: it is added to the window, and a window that is due updates λ."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from alx._trees import all_finite, pack, select, unpack
-from alx.methods.protocol import Feedback, Method
-from alx.multipliers.ledger import Ledger, add_to_history, add_to_window, empty_window, window_mean
-from alx.multipliers.state import Cells, DualState, cells_of, per_cell, put_rows, take_rows, with_cells
-
-
-class Moment(NamedTuple):
-    """What all the cells of a state share at an observation."""
-
-    due: Array
-    step: Array
-    loss: Array
+from alx._numerics import is_finite, ratio
+from alx._trees import all_finite, select
+from alx.methods.protocol import Feedback
+from alx.multipliers.sides import Kind, excess_of, least_side, mapped, net_multiplier, value_of
+from alx.multipliers.state import Rows, Shared
 
 
-def advance(state: DualState, violation: Array, weight: Array, moment: Moment) -> tuple[DualState, Array]:
-    """Record each cell's observation, and update it if due. Also counts the results dropped for overflowing."""
-
-    def step(cell: Cells, bound: Array, violation: Array, weight: Array) -> tuple[Cells, Array]:
-        ledger, overflowed = _record(state.method, cell, violation, weight)
-        cell, failed = _close(state.method, state.kind == "equal_to", cell, ledger, bound, moment)
-        return cell, overflowed | failed
-
-    cells, dropped = per_cell(step, state.bound)(cells_of(state), state.bound, violation, weight)
-    return with_cells(state, cells), jnp.sum(dropped, dtype=violation.dtype)
-
-
-def close_rows_if(condition: Array, state: DualState, moment: Moment) -> DualState:
-    """Close the windows that earlier batches left open on other rows.
-
-    Going by blocks keeps a large state in place, where one pass under `lax.cond` would copy it at every step.
-    """
-    rows = state.shape[0]
-    block = min(rows, 4096)
-
-    def close(i: Array, state: DualState) -> DualState:
-        index = i * block + jnp.arange(block, dtype=i.dtype)
-        part = take_rows(state, index)
-        nothing = jnp.zeros_like(part.bound)
-        return put_rows(state, index, advance(part, nothing, nothing, moment)[0])
-
-    return lax.fori_loop(0, jnp.where(condition, -(-rows // block), 0), close, state)
-
-
-def _record(method: Method, cell: Cells, violation: Array, weight: Array) -> tuple[Ledger, Array]:
-    ledger = unpack(Ledger, cell.ledger)
-    added = add_to_window(ledger, method.admit(violation), weight)
-    added = add_to_history(added, violation, weight, cell.multiplier)
-    offered = (weight > 0) & jnp.isfinite(violation)
-    taken = offered & jnp.isfinite(added.window_sum + added.spread + added.jitter)
-    return select(taken, added, ledger._replace(misses=ledger.misses + jnp.sign(weight))), offered & ~taken
-
-
-def _close(
-    method: Method, equality: bool, cell: Cells, ledger: Ledger, bound: Array, moment: Moment
-) -> tuple[Cells, Array]:
-    ceiling = jnp.asarray(jnp.inf if method.max_multiplier is None else method.max_multiplier, bound.dtype)
-    feedback = Feedback(
-        violation=window_mean(ledger),
-        loss=moment.loss,
-        updates=ledger.updates,
-        steps=jnp.maximum(moment.step - ledger.updated_at, ledger.window_size),  # The count stops at 2²⁴.
-        bound=bound,
-        floor=-ceiling if equality else jnp.zeros_like(ceiling),
-        ceiling=ceiling,
-        equality=equality,
+def add(kind: Kind, rows: Rows, shared: Shared, violation: Array, weight: Array, missed: Array) -> tuple[Rows, Shared]:
+    """Take in the elements whose weight is above 0. One that would overflow a sum is skipped."""
+    window = rows.window.add(mapped(shared.method.admit, violation)(violation), weight)
+    history = rows.history.add(
+        value=value_of(kind, rows.bound, violation),
+        share=least_side(kind, ratio(weight, window.typical_weight)),
+        excess=excess_of(kind, violation),
+        multiplier=net_multiplier(kind, rows.multiplier),
+        count=least_side(kind, rows.window.observations),
     )
-    multiplier, memory = method.update(cell.multiplier, cell.memory, feedback)
-    closing = moment.due & (ledger.window_size > 0)
-    sound = all_finite((multiplier, memory))
-    multiplier, memory = select(closing & sound, (feedback.clip(multiplier), memory), cell[:2])
-    closed = empty_window(ledger)._replace(updates=ledger.updates + 1, updated_at=moment.step)
-    return Cells(multiplier, memory, pack(select(closing, closed, ledger))), closing & ~sound
+    taken = (weight > 0) & is_finite(window.total.high)
+    recorded = least_side(kind, taken) & mapped(all_finite, least_side(kind, taken))(history)
+    history = select(recorded, history, select(~least_side(kind, ~missed), rows.history.miss(), rows.history))
+    rows = rows._replace(window=select(taken, window, rows.window), history=history)
+    return rows, shared._replace(clock=shared.clock.skip((weight > 0) & ~taken))
+
+
+def update(kind: Kind, rows: Rows, shared: Shared, due: Array) -> tuple[Rows, Shared]:
+    """If `due`, let the method look at all the open windows together, and then close each."""
+    memory = shared.method.update_shared(
+        rows.multiplier, rows.memory, _feedback(kind, rows, shared), rows.window.size > 0
+    )
+    shared = shared._replace(memory=select(due & all_finite(memory), memory, shared.memory))
+    rows, shared = close_windows(kind, rows, shared, due)
+    return rows, shared._replace(clock=select(due, shared.clock.closed(), shared.clock))
+
+
+def close_windows(kind: Kind, rows: Rows, shared: Shared, due: Array) -> tuple[Rows, Shared]:
+    """If `due`, update each multiplier whose window is not empty. An update that is not finite is skipped."""
+    everyone = _feedback(kind, rows, shared)
+
+    def close(multiplier: Array, memory: Array, closing: Array, own: dict[str, Array]) -> tuple[Array, ...]:
+        feedback = everyone._replace(**own)  # type: ignore[arg-type]
+        moved, remembered = shared.method.update(multiplier, memory, feedback)
+        sound = all_finite((moved, remembered))
+        return *select(closing & sound, (feedback.clip(moved), remembered), (multiplier, memory)), closing & ~sound
+
+    closing = due & (rows.window.size > 0)
+    own = {field: getattr(everyone, field) for field in ("violation", "updates", "steps", "bound")}
+    multiplier, memory, failed = mapped(close, closing)(rows.multiplier, rows.memory, closing, own)
+    window = select(closing, rows.window.closed(shared.clock.steps), rows.window)
+    rows = rows._replace(multiplier=multiplier, memory=memory, window=window)
+    return rows, shared._replace(clock=shared.clock.skip(failed))
+
+
+def _feedback(kind: Kind, rows: Rows, shared: Shared) -> Feedback:
+    cap = shared.method.max_multiplier
+    ceiling = jnp.asarray(jnp.inf if cap is None else cap, rows.bound.dtype)
+    return Feedback(
+        violation=rows.window.mean(),
+        loss=shared.clock.loss,
+        updates=rows.window.updates,
+        steps=jnp.maximum(shared.clock.steps - rows.window.updated_at, rows.window.size),
+        bound=rows.bound,
+        floor=-ceiling if kind == "equal_to" else jnp.zeros_like(ceiling),
+        ceiling=ceiling,
+        equality=kind == "equal_to",
+        shared=shared.memory,
+    )

@@ -18,6 +18,7 @@ from alx.multipliers.pooling import weights_of
 from alx.multipliers.state import DualState, pair_up
 
 
+@_wrappers.AddsGradient.register
 class ConstrainedState(NamedTuple):
     """The state of `constrained`.
 
@@ -97,9 +98,7 @@ def constrained(
             _trees.select(sound, inner_state, state.inner_state),
         )
 
-    transformation = _wrappers.AddsGradient(init, update)
-    transformation.around = lambda wrap: constrained(wrap(optimizer), constraint_fn, duals, axis_name=axis_name)
-    return transformation
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _with_cadence(dual: DualState) -> DualState:

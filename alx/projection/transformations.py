@@ -99,10 +99,7 @@ def projected(
         if function is not None:
             _wrappers.check_function(name, function)
 
-    def wrap(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-        return _transformation(_projected_step, inner, equality, inequality, mask, axis_name, max_iterations)
-
-    return optimizer.around(wrap) if isinstance(optimizer, _wrappers.AddsGradient) else wrap(optimizer)
+    return _transformation(_projected_step, optimizer, equality, inequality, mask, axis_name, max_iterations)
 
 
 def _projected_step(
@@ -187,8 +184,8 @@ def _check_inner(inner_state: optax.OptState) -> None:
             "optimizer has a line search, which would leave the constraints as it searches. "
             "Use a first-order optimizer with a learning rate, such as optax.adam."
         )
-    if any(hasattr(node, "duals") for node in jax.tree.leaves(inner_state, lambda node: hasattr(node, "duals"))):
+    if _trees.nodes(inner_state, _wrappers.AddsGradient):
         raise ValueError(
-            "optimizer holds alx.constrained inside another transformation, so its gradient would miss the "
-            "projection. Put it outside: alx.constrained(alx.projected(optimizer, ...), ...)."
+            "optimizer holds alx.constrained, whose gradient would miss the projection. "
+            "Put it outside: alx.constrained(alx.projected(optimizer, ...), ...)."
         )

@@ -30,8 +30,8 @@ def test_an_absent_element_is_not_looked_at():
     gradient = jax.grad(lambda value: alx.penalty(state, measured.replace(value=value))[0])(measured.value)
     close(gradient, [state.multiplier[0], 0])
     after = step(state, measured)
-    for field in ("multiplier", "memory", "ledger"):
-        np.testing.assert_array_equal(getattr(after, field)[1], getattr(state, field)[1])
+    rows = [jax.tree.map(lambda x: x[1], (s.multiplier, s.memory, s.window, s.history)) for s in (after, state)]
+    chex.assert_trees_all_equal(*rows)
     assert after.skipped == 0 and after.multiplier[0] > state.multiplier[0]
 
 

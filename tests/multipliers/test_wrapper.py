@@ -41,16 +41,9 @@ def test_a_bad_number_skips_the_step(x, gradient):
     chex.assert_trees_all_equal(after._replace(skipped=state.skipped), state)
 
 
-@pytest.mark.parametrize("outside", ["constrained", "projected"])
-def test_it_nests_with_projected_either_way(outside):
-    def multiplier(inner):
-        return alx.constrained(inner, lambda x: x[0] + 3 * x[2], alx.at_most(1.0))
-
-    def projection(inner):
-        return alx.projected(inner, lambda x: x[0] + 2 * x[1])
-
-    adam = optax.adam(optax.cosine_decay_schedule(0.05, 3000))
-    tx = multiplier(projection(adam)) if outside == "constrained" else projection(multiplier(adam))
+def test_it_goes_around_projected():
+    inner = alx.projected(optax.adam(optax.cosine_decay_schedule(0.05, 3000)), lambda x: x[0] + 2 * x[1])
+    tx = alx.constrained(inner, lambda x: x[0] + 3 * x[2], alx.at_most(1.0))
     path, state = descend(tx, toward([3.0, 1.0, 1.0]), [0.0, 0.0, 0.0], 3000)
     normals, target = np.array([[1, 0, 3], [1, 2, 0]]), np.array([3, 1, 1])
     exact = np.linalg.solve(normals @ normals.T, normals @ target - [1, 0])
@@ -58,8 +51,9 @@ def test_it_nests_with_projected_either_way(outside):
     close(state.duals.multiplier, exact[0], 1e-3)
 
 
-def test_constrained_hidden_inside_projected_is_refused():
-    inner = optax.chain(optax.clip(1.0), alx.constrained(optax.sgd(0.1), jnp.sum, alx.at_most(1.0)))
+@pytest.mark.parametrize("hide", [lambda tx: tx, lambda tx: optax.chain(optax.clip(1.0), tx)], ids=["bare", "chained"])
+def test_inside_projected_it_is_refused(hide):
+    inner = hide(alx.constrained(optax.sgd(0.1), jnp.sum, alx.at_most(1.0)))
     with pytest.raises(ValueError, match="Put it outside"):
         alx.projected(inner, jnp.sum).init(jnp.ones(2))
 

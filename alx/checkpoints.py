@@ -1,0 +1,159 @@
+"""How a dual state is saved with `flax.serialization`, and how checkpoints of earlier formats open."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import serialization
+
+from alx._trees import PyTree
+from alx.methods.protocol import Method
+from alx.methods.self_tuning import Auto
+from alx.multipliers.history import History
+from alx.multipliers.sides import least_side, side_multipliers, value_of
+from alx.multipliers.state import FORMAT, DualState, Rows, Shared, first_memory, parts_of, with_parts
+from alx.multipliers.sums import Sum
+from alx.multipliers.window import Clock, Window
+
+T = TypeVar("T")
+Saved = dict[str, Any]
+
+# The fields of format 1's packed records, in their order.
+_LEDGER_1 = (
+    *("window_sum", "window_sum_low", "window_size", "window_size_low", "typical_weight", "observations", "updates"),
+    *("updated_at", "misses", "last", "mean", "spread", "jitter", "streak", "swings", "peak", "least", "since_least"),
+    *("past_mean", "past_size", "past_multiplier"),
+)
+_CLOCK_1 = ("examples", "examples_low", "steps", "skipped")
+_AUTO_1 = (
+    *("integral", "gain", "typical", "age", "first_loss", "peak", "size", "bias", "fast_mean", "fast_lagged"),
+    *("slow_mean", "slow_lagged", "loss_mean", "loss_lagged", "side"),
+)
+
+
+def migrate(restore: Callable[[Any], Any], like: T) -> T:
+    """Open a checkpoint of format 1 with Orbax, or any checkpointer that restores into a template.
+
+    With `flax.serialization` this is not needed: `from_bytes` opens every format.
+
+    Args:
+        restore: Takes a template and returns the checkpoint, as `lambda like: checkpointer.restore(path, like)`.
+        like: A pytree like the one that was saved, with its states built by the same calls.
+    """
+
+    def each_state(function: Callable[..., Any], *trees: PyTree) -> PyTree:
+        def convert(node: Any, *others: Any) -> Any:
+            return function(node, *others) if isinstance(node, DualState) else (node, *others)[-1]
+
+        return jax.tree.map(convert, like, *trees, is_leaf=lambda node: isinstance(node, DualState))
+
+    saved = restore(each_state(_template_of_format_1))
+    return each_state(lambda state, old: _restored(state, serialization.to_state_dict(old)), saved)
+
+
+def _saved(state: DualState) -> Saved:
+    """Every field by name, under the kind and the method. These are keys, so that all leaves are numbers."""
+    rows, shared = parts_of(state)
+    parts = serialization.to_state_dict({"rows": rows, "shared": shared})
+    return {"format": FORMAT, state.kind: {type(shared.method).__name__: parts}}
+
+
+def _restored(like: DualState, saved: Saved) -> DualState:
+    rows, shared = parts_of(like)
+    parts = _parts_of_format_1(like, saved) if "ledger" in saved else _parts(like, saved)
+    method = _method(shared.method, parts["shared"].pop("method"))
+    template = {"rows": rows, "shared": shared._replace(method=None)}  # type: ignore[arg-type]
+    restored = serialization.from_state_dict(template, parts | {"shared": parts["shared"] | {"method": None}})
+    restored = jax.tree.map(lambda leaf, old: jnp.asarray(leaf, old.dtype), restored, template)
+    return with_parts(like, restored["rows"], restored["shared"]._replace(method=method))
+
+
+def _parts(like: DualState, saved: Saved) -> Saved:
+    if saved.get("format") != FORMAT:
+        number = saved.get("format")
+        _refuse("no dual state" if number is None else f"format {number}", f"format {FORMAT}", "Upgrade alx if newer.")
+    ((kind, by_method),) = ((key, value) for key, value in saved.items() if key != "format")
+    ((method, parts),) = by_method.items()
+    _expect("the kind", kind, like.kind)
+    _expect("the method", method, type(like.method).__name__)
+    _expect("bounds of shape", np.shape(parts["rows"]["bound"]), like.bound.shape)
+    return {name: dict(part) for name, part in parts.items()}
+
+
+def _method(like: Method, saved: Saved) -> Method:
+    """The saved settings. A cap that only the template has still holds."""
+    _expect("a method with the settings", sorted(saved), sorted(serialization.to_state_dict(like)))
+    if saved["max_multiplier"] is None:
+        saved = saved | {"max_multiplier": like.max_multiplier}
+    method = serialization.from_state_dict(like, saved)
+    return jax.tree.map(lambda x: jnp.asarray(x, float if np.asarray(x).dtype.kind == "f" else None), method)
+
+
+def _expect(what: str, saved: Any, expected: Any) -> None:
+    if saved != expected:
+        _refuse(f"{what} {saved}", expected, "Restore into a state built by the same calls as the one saved.")
+
+
+def _refuse(saved: str, expected: Any, remedy: str) -> None:
+    path = serialization.current_path()
+    raise ValueError(f"The checkpoint has {saved} at {path!r}, but the state to restore into has {expected}. {remedy}")
+
+
+def _template_of_format_1(like: DualState) -> Saved:
+    def zeros(*shape: int) -> Any:
+        return jnp.zeros(shape)
+
+    rows, shared = parts_of(like)
+    return {
+        "multiplier": zeros(*like.shape),
+        "bound": rows.bound,
+        "method": shared.method,
+        "memory": zeros(*rows.bound.shape, len(_AUTO_1)) if isinstance(shared.method, Auto) else rows.memory,
+        "overlap": zeros(*like.shape) if like.kind == "between" else None,
+        "ledger": zeros(*rows.bound.shape, len(_LEDGER_1)),
+        "clock": zeros(len(_CLOCK_1)),
+    }
+
+
+def _parts_of_format_1(like: DualState, saved: Saved) -> Saved:
+    """Format 1 saved neither the kind nor the method's name, so only their traces can be checked."""
+    kind, method = like.kind, like.method
+    _expect("the kind", "between" if saved["overlap"] is not None else kind.replace("between", "with one side"), kind)
+    _expect("bounds of shape", np.shape(saved["bound"]), like.bound.shape)
+    _method(method, saved["method"])
+    ledger, clock = _fields(_LEDGER_1, saved["ledger"]), _fields(_CLOCK_1, saved["clock"])
+    multiplier, bound = side_multipliers(kind, jnp.asarray(saved["multiplier"])), jnp.asarray(saved["bound"])
+    if kind == "between":
+        multiplier += jnp.asarray(saved["overlap"])[..., None]
+    window = Window(
+        Sum(ledger["window_sum"], ledger["window_sum_low"]),
+        ledger["window_size"].astype(jnp.int32) + ledger["window_size_low"].astype(jnp.int32),
+        *(ledger[field] for field in ("typical_weight", "observations", "updates", "updated_at")),
+    )
+    counts = Clock.at_start()._replace(
+        examples=Sum(clock["examples"], clock["examples_low"]),
+        steps=clock["steps"],
+        updates=ledger["updates"].max(),
+        skipped=clock["skipped"],
+    )
+    memory, shared_memory = saved["memory"], method.init_shared()
+    if isinstance(method, Auto):
+        memory = first_memory(kind, method, multiplier)
+    rows = Rows(multiplier, bound, window, memory, _history_of_format_1(like, bound, ledger))
+    shared = Shared(saved["method"], counts, shared_memory, parts_of(like)[1].origin)
+    return serialization.to_state_dict({"rows": rows, "shared": shared})
+
+
+def _history_of_format_1(like: DualState, bound: Any, ledger: Saved) -> History:
+    """Format 1 kept violations for each side, where format 2 keeps values for each element."""
+    last, mean = (value_of(like.kind, bound, ledger[field]) for field in ("last", "mean"))
+    return History(last, mean, *(least_side(like.kind, ledger[field]) for field in ("spread", "peak", "misses")))
+
+
+def _fields(names: tuple[str, ...], packed: Any) -> Saved:
+    return dict(zip(names, jnp.unstack(jnp.asarray(packed), axis=-1), strict=True))
+
+
+serialization.register_serialization_state(DualState, _saved, _restored)

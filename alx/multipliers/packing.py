@@ -1,0 +1,73 @@
+"""A record of many small arrays, held in a few. Every leaf of a state adds dispatch time to a jitted step."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from alx._trees import PyTree
+
+Packed = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a leaf is kept: in which array, and from where on its last axis."""
+
+    array: str
+    start: int
+    shape: tuple[int, ...]
+
+    def read(self, packed: Packed) -> Array:
+        array = packed[self.array]
+        return array[..., self.start : self.start + math.prod(self.shape)].reshape(array.shape[:-1] + self.shape)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A record's structure, with a slot for each leaf, and the names of the arrays that have a row per element."""
+
+    structure: Any
+    slots: tuple[Slot, ...]
+    by_row: tuple[str, ...]
+
+    @functools.cached_property
+    def record(self) -> PyTree:
+        return self.structure.unflatten(self.slots)
+
+
+def pack(label: str, rows: PyTree, shared: PyTree, shape: tuple[int, ...]) -> tuple[Packed, Layout]:
+    """Join leaves of one dtype. Those of `rows` lead with `shape`. `label` begins the name of each array."""
+    leaves, structure = jax.tree.flatten((rows, shared))
+    count = len(jax.tree.leaves(rows))
+    groups: dict[str, list[Array]] = {}
+    slots = []
+    for i, leaf in enumerate(map(jnp.asarray, leaves)):
+        lead = shape if i < count else ()
+        name = f"{label}_{'rows' if lead else 'shared'}_{_dtype_name(leaf.dtype)}"
+        group = groups.setdefault(name, [])
+        slots.append(Slot(name, sum(part.shape[-1] for part in group), leaf.shape[len(lead) :]))
+        group.append(leaf.reshape(*lead, math.prod(slots[-1].shape)))
+    by_row = tuple(dict.fromkeys(slot.array for slot in slots[:count])) if shape else ()
+    packed = {name: jnp.concatenate(group, -1, group[0].dtype) for name, group in groups.items()}
+    return packed, _one_of_a_kind(Layout(structure, tuple(slots), by_row))
+
+
+def unpack(slots: PyTree, packed: Packed) -> PyTree:
+    """Any part of `Layout.record`, with its arrays in place of its slots."""
+    return jax.tree.map(lambda slot: slot.read(packed), slots)
+
+
+def _dtype_name(dtype: Any) -> str:
+    """The same with and without x64, so that a checkpoint opens under either."""
+    return "float" if dtype == jnp.result_type(float) else str(dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _one_of_a_kind(layout: Layout) -> Layout:
+    """jit compares each state's layout at every call, and is quick only if it is the same object."""
+    return layout

@@ -11,6 +11,8 @@ from alx.projection.matrix_free import MatrixFree
 from alx.projection.problem import Problem
 from alx.projection.vectors import Vector, each, where
 
+MAX_ITERATIONS = 500  # Of one matrix-free solve.
+
 
 def linearize(problem: Problem, max_iterations: int) -> Linearization:
     """Dense while factoring the Jacobian is cheap, and matrix-free after that."""

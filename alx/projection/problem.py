@@ -12,7 +12,7 @@ from jax import Array
 
 from alx import _replicas
 from alx._replicas import AxisName
-from alx._trees import PyTree
+from alx._trees import PyTree, is_inexact
 from alx._wrappers import call
 from alx.projection.vectors import Vector, each
 
@@ -80,11 +80,11 @@ def _rounded(part: Array, dtype: Any) -> Array:
     return part if dtype == part.dtype else jax.lax.reduce_precision(part, info.nexp, info.nmant)
 
 
-def movable_leaves(mask: Any, params: PyTree, grads: PyTree) -> list[bool]:
-    """For each leaf, whether `mask` lets it move and it has a gradient."""
+def movable_leaves(mask: Any, params: PyTree, grads: PyTree = None) -> list[bool]:
+    """For each leaf, whether `mask` lets it move and it has a gradient, or could have one if `grads` is None."""
     structure: Any = jax.tree.structure(params)
     shapes = [jax.tree.map(jnp.shape, tree) for tree in (grads, params)]
-    if structure != jax.tree.structure(grads) or shapes[0] != shapes[1]:
+    if grads is not None and (structure != jax.tree.structure(grads) or shapes[0] != shapes[1]):
         raise ValueError(f"The gradient must match params, whose shapes are {shapes[1]}, but has {shapes[0]}.")
     mask = True if mask is None else mask(params) if callable(mask) and not _is_tree_of_bools(mask) else mask
     if not _is_tree_of_bools(mask):
@@ -93,7 +93,10 @@ def movable_leaves(mask: Any, params: PyTree, grads: PyTree) -> list[bool]:
         flags = jax.tree.leaves(jax.tree.broadcast(mask, params))
     except ValueError as error:
         raise ValueError(f"mask must be a prefix of params, {structure}, but is {jax.tree.structure(mask)}.") from error
-    differentiable = [getattr(g, "dtype", None) != jax.dtypes.float0 for g in jax.tree.leaves(grads)]
+    if grads is None:
+        differentiable = [is_inexact(leaf) for leaf in jax.tree.leaves(params)]
+    else:
+        differentiable = [getattr(g, "dtype", None) != jax.dtypes.float0 for g in jax.tree.leaves(grads)]
     return [bool(flag) and free for flag, free in zip(flags, differentiable, strict=True)]
 
 
@@ -143,8 +146,8 @@ def problem_at(
         Vector([wide[i] for i in free])
     )
     # The rest of a large model then costs nothing.
-    read = {id(v) for equation in program.eqns for v in equation.invars} | set(map(id, program.jaxpr.outvars))
-    positions = [i for i, variable in zip(free, program.jaxpr.invars, strict=True) if id(variable) in read]
+    read = {id(v) for equation in program.eqns for v in equation.invars} | set(map(id, program.outvars))
+    positions = [i for i, variable in zip(free, program.invars, strict=True) if id(variable) in read]
     if not positions or not equalities + inequalities:
         raise ValueError(
             "The constraint must return at least one number that depends on a parameter that may move. "

@@ -14,11 +14,10 @@ from alx._replicas import AxisName
 from alx._trees import PyTree
 from alx.projection import geometry, pull_back
 from alx.projection.active_set import has_inequalities
+from alx.projection.geometry import MAX_ITERATIONS
 from alx.projection.linear import Linearization
 from alx.projection.problem import ConstraintFn, Problem, freeze, movable_leaves, problem_at
 from alx.projection.state import ProjectionState, counted, initial_state, with_outcome, with_step
-
-MAX_ITERATIONS = 500
 
 
 def project_gradient(

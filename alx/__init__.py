@@ -16,6 +16,8 @@ from alx.multipliers.state import DualState
 from alx.multipliers.wrapper import ConstrainedState, constrained
 from alx.projection.state import ProjectionState
 from alx.projection.transformations import project_gradient, projected
+from alx.rates.means import mean
+from alx.uncertainty import interval
 
 __all__ = [
     "Best",
@@ -32,7 +34,9 @@ __all__ = [
     "equal_to",
     "init",
     "init_best",
+    "interval",
     "keep_best",
+    "mean",
     "methods",
     "metrics",
     "migrate",

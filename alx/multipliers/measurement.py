@@ -1,5 +1,6 @@
 """`Measurement`, and the checks that bring any value a user passes into that one form."""
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,12 +12,18 @@ from jax import Array
 
 from alx import _checks
 from alx._replicas import unsharded
+from alx.multipliers import tallies
+from alx.multipliers.tallies import Tally
 
 
 class Measurement(struct.PyTreeNode):
     """A constrained value, with more said about it. It stands wherever a value does.
 
     Given one, `penalty` returns the violation as one too, ready for `observe`.
+
+    One from `alx.rates` or `alx.mean` also carries the sums that it was formed from. Its fields can be changed with
+    `replace`, but it can then no longer be pooled over replicas or batches, and a new value has no uncertainty: both
+    are refused. To scale it or pick elements, and keep all that, use `jax.tree.map`.
 
     Attributes:
         value: What is held to the bound, and what drives λ.
@@ -28,6 +35,12 @@ class Measurement(struct.PyTreeNode):
             once gets one step, on its mean. The penalty is the sum over the rows measured. An index
             outside 0 ≤ i < rows is refused, or if traced is skipped and counted.
         pooled_over: The replica axes that alx has already pooled this over, so that it is not done twice.
+        standard_error: How uncertain the value is, for `confidence=`: a number, or one per element. The error
+            is taken to be normal. Give 0 for a value that is exact.
+        names: A label for each element, as nested tuples of strings. Pass it on as `names=` to `at_most`.
+        tally: The sums behind a rate, a mean or a gap.
+        predicted: For a rate, how many rows were predicted as each class.
+        edited: Whether `replace` has changed what was formed from `tally`.
 
     Example:
         >>> dual = alx.at_most(0.0, shape=4, method=alx.methods.lagrangian(optax.sgd(1.0)))
@@ -41,6 +54,62 @@ class Measurement(struct.PyTreeNode):
     weight: Any = None
     index: Any = None
     pooled_over: frozenset[Hashable] = struct.field(pytree_node=False, default=frozenset())
+    standard_error: Any = None
+    names: Any = struct.field(pytree_node=False, default=None)
+    tally: Tally | None = None
+    predicted: Any = None
+    edited: bool = struct.field(pytree_node=False, default=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "names", _labels(self.names))
+
+    def __repr__(self) -> str:
+        shown = ("value", "surrogate", "weight", "index", "standard_error", "names")
+        fields = (f"{name}={getattr(self, name)!r}" for name in shown if getattr(self, name) is not None)
+        return f"Measurement({', '.join(fields)})"
+
+
+def _labels(names: Any) -> Any:
+    """Hashable, as a static field must be."""
+    if names is None or isinstance(names, str):
+        return names
+    return tuple(map(_labels, names)) if np.iterable(names) else str(names)
+
+
+def _replace(self: Measurement, **updates: Any) -> Measurement:
+    """A copy with these fields changed, and without what was known only of the old value."""
+    implied: dict[str, Any] = {}
+    if self.tally is not None and "tally" not in updates and updates.keys() & {"value", "surrogate", "weight", "index"}:
+        implied |= {"edited": True}
+    if "value" in updates:
+        implied |= {"tally": None, "standard_error": None}
+    return dataclasses.replace(self, **implied | updates)
+
+
+Measurement.replace = _replace  # type: ignore[method-assign]  # Flax overwrites one in the class's body.
+
+
+def from_tally(tally: Tally, **fields: Any) -> Measurement:
+    return Measurement(*tallies.formed(tally), tally=tally, **fields)
+
+
+def fits(tally: Tally, shape: tuple[int, ...]) -> bool:
+    return jnp.ndim(tally.factor) == len(shape) + 2 and jnp.shape(tally.factor)[:-2] == shape
+
+
+def vouched(measured: Measurement) -> Tally:
+    """The tally, with NaN where `jax.tree.map` has made the value into something that the tally does not form."""
+    tally = measured.tally
+    assert tally is not None
+    sound = tallies.agrees(tally, measured.value, measured.surrogate, measured.weight)
+    taint = jnp.where(sound, 1.0, jnp.nan)[..., None, None]
+    return tally._replace(hard=tally.hard._replace(total=tally.hard.total * taint))
+
+
+def one_class(measured: Measurement) -> Array:
+    """Whether a rate saw several rows, and every one was predicted as the same class."""
+    counts = jnp.zeros(1) if measured.predicted is None else measured.predicted
+    return (jnp.count_nonzero(counts) == 1) & (counts.max() > 1)
 
 
 def checked(name: str, given: Any, shape: tuple[int, ...]) -> Measurement:
@@ -69,11 +138,22 @@ def checked(name: str, given: Any, shape: tuple[int, ...]) -> Measurement:
         weight = jnp.where(valid, weight, 1)
         value = jnp.where(weight > 0, jnp.where(valid, value, jnp.nan), 0)
         surrogate = None if surrogate is None else jnp.where(weight > 0, surrogate, 0)
-    clean = Measurement(value, surrogate, weight, pooled_over=measured.pooled_over)
-    if index is None:
-        return clean
-    clean = jax.tree.map(lambda array: array.reshape(-1, *shape[1:]), clean)
-    return clean.replace(index=_rows(name, index, present, shape[0]))
+    error = measured.standard_error
+    if error is not None:
+        error = _checks.poison(*reversed(_weight(f"The standard_error of {name}", error, batch, expected)))
+    clean = Measurement(value, surrogate, weight, None, measured.pooled_over, error, edited=measured.edited)
+    if index is not None:
+        clean = jax.tree.map(lambda array: array.reshape(-1, *shape[1:]), clean)
+        return clean.replace(index=_rows(name, index, present, shape[0]))
+    # `jax.tree.map` may have picked elements, which these three do not always follow.
+    stale = measured.tally is not None and not fits(measured.tally, shape)
+    counts = measured.predicted
+    return clean.replace(
+        tally=None if stale else measured.tally,
+        edited=measured.edited or stale,
+        names=measured.names if np.shape(measured.names) == shape else None,
+        predicted=counts if np.ndim(counts) == 1 and len(counts) > 1 else None,
+    )
 
 
 def _whole(array: Any) -> Any:

@@ -9,7 +9,8 @@ from jax import Array, lax
 from alx import _replicas
 from alx._numerics import ratio
 from alx._replicas import AxisName
-from alx.multipliers.measurement import Measurement
+from alx.multipliers import tallies
+from alx.multipliers.measurement import Measurement, from_tally, vouched
 
 T = TypeVar("T")
 
@@ -18,26 +19,45 @@ def over_replicas(measured: list[Measurement], extra: T, axis_name: AxisName) ->
     """What one device would have measured, and the sum of `extra`: one collective, and one for indices."""
     axes = _replicas.axes(axis_name)
     if not axes:
-        return measured, extra
+        return [_bare(m) for m in measured], extra
     for m in measured:
         if m.pooled_over and m.pooled_over != axes:
             raise ValueError(
                 f"axis_name is {axis_name!r}, but the measurement was pooled over {set(m.pooled_over)}. "
-                "Give the same axis_name to the rate, to penalty and to observe."
+                "Give the same axis_name to penalty and to observe, and none to the rate."
+            )
+        if m.edited and not m.pooled_over:
+            raise ValueError(
+                f"A rate or gap was changed before it was pooled over {axis_name!r}, so it is that of one replica's "
+                "rows. If the value was changed with replace, give axis_name to the rate as well, or scale it with "
+                "jax.tree.map. If this is a violation, give axis_name to penalty as well."
             )
     shares = [None if m.pooled_over else _share(m, axis_name) for m in measured]
     totals, extra = _replicas.total((shares, extra), axis_name)
-    pooled = [m if t is None else _from_total(t, axis_name) for m, t in zip(measured, totals, strict=True)]
-    return [m.replace(pooled_over=axes) for m in pooled], extra
+    pooled = [m if t is None else _from_total(m, t, axis_name) for m, t in zip(measured, totals, strict=True)]
+    return [_bare(m.replace(pooled_over=axes)) for m in pooled], extra
+
+
+def _bare(measured: Measurement) -> Measurement:
+    """Without what training has no use for, so that alike constraints can be stacked."""
+    edited = not measured.pooled_over and (measured.edited or measured.tally is not None)
+    return measured.replace(tally=None, standard_error=None, names=None, edited=edited)
 
 
 def _share(measured: Measurement, axis_name: AxisName) -> Measurement:
+    """What this replica adds to the total."""
+    if measured.tally is not None:
+        tally = tallies.merged(vouched(measured)._replace(scatter=None), -1)
+        return Measurement(None, tally=tally._replace(factor=None), predicted=measured.predicted)
+    measured = _bare(measured)
     if measured.index is not None:
         return jax.tree.map(lambda rows: _replicas.in_own_slot(rows, axis_name), measured)
     return measured if measured.weight is None else _scaled(measured, measured.weight)
 
 
-def _from_total(total: Measurement, axis_name: AxisName) -> Measurement:
+def _from_total(own: Measurement, total: Measurement, axis_name: AxisName) -> Measurement:
+    if own.tally is not None and total.tally is not None:
+        return from_tally(total.tally._replace(factor=own.tally.factor), predicted=total.predicted)
     if total.index is not None:
         return total
     return _scaled(total, 1 / _replicas.count(axis_name) if total.weight is None else ratio(1, total.weight))

@@ -1,0 +1,175 @@
+"""The rates of a classifier. Each is the share of one event among the rows of another."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from alx import _checks
+from alx.multipliers.measurement import Measurement
+from alx.rates.means import Scores, measured
+from alx.rates.rows import RowOptions, categories, rows
+
+
+class Options(RowOptions, total=False):
+    positive_class: int | None
+
+
+def positive_rate(logits: ArrayLike, groups: ArrayLike | None = None, **options: Unpack[Options]) -> Measurement:
+    """The share of rows predicted positive.
+
+    Example:
+        >>> alx.rates.positive_rate([2.0, -1.0, 3.0, 1.0], [0, 0, 1, 1]).value.tolist()
+        [0.5, 1.0]
+    """
+    return _rate(lambda e: Scores(e.predicted), logits, {}, groups, **options)
+
+
+def error_rate(
+    logits: ArrayLike, labels: ArrayLike, groups: ArrayLike | None = None, **options: Unpack[Options]
+) -> Measurement:
+    """The share of rows predicted wrongly. For the error in each class, pass `groups=labels`.
+
+    Example:
+        >>> logits, labels = [[2.0, 0.0, 0.0], [0.0, 1.0, 3.0], [0.0, 0.0, 1.0]], [0, 1, 2]
+        >>> alx.rates.error_rate(logits, labels, groups=labels).value.tolist()
+        [0.0, 1.0, 0.0]
+    """
+    return _rate(lambda e: Scores(e.wrong), logits, {"labels": labels}, groups, **options)
+
+
+def churn(
+    logits: ArrayLike, earlier: ArrayLike, groups: ArrayLike | None = None, **options: Unpack[Options]
+) -> Measurement:
+    """The share of rows whose prediction is not the class that an earlier model predicted.
+
+    `earlier` holds classes, as labels do: that model's `logits > 0`, or its `logits.argmax(-1)`.
+
+    Example:
+        >>> alx.rates.churn([2.0, -1.0, 3.0, 1.0], [True, True, True, True]).value.tolist()
+        0.25
+    """
+    return _rate(lambda e: Scores(e.wrong), logits, {"earlier": earlier}, groups, **options)
+
+
+def true_positive_rate(
+    logits: ArrayLike, labels: ArrayLike, groups: ArrayLike | None = None, **options: Unpack[Options]
+) -> Measurement:
+    """The share of positive rows predicted positive. `recall` is another name for it.
+
+    Example:
+        >>> alx.rates.true_positive_rate([2.0, -1.0, 3.0, 1.0], [1, 1, 0, 0]).value.tolist()
+        0.5
+    """
+    return _rate(lambda e: Scores(e.predicted, e.positive), logits, {"labels": labels}, groups, **options)
+
+
+recall = true_positive_rate
+
+
+def false_positive_rate(
+    logits: ArrayLike, labels: ArrayLike, groups: ArrayLike | None = None, **options: Unpack[Options]
+) -> Measurement:
+    """The share of negative rows predicted positive.
+
+    Example:
+        >>> alx.rates.false_positive_rate([2.0, -1.0, 3.0, 1.0], [1, 0, 1, 0]).value.tolist()
+        0.5
+    """
+    return _rate(lambda e: Scores(e.predicted, ~e.positive), logits, {"labels": labels}, groups, **options)
+
+
+def precision(
+    logits: ArrayLike, labels: ArrayLike, groups: ArrayLike | None = None, **options: Unpack[Options]
+) -> Measurement:
+    """The share of positive predictions that are right. It is absent from a batch with none.
+
+    Example:
+        >>> alx.rates.precision([2.0, -1.0, 3.0], [1, 1, 0]).value.tolist()
+        0.5
+    """
+    return _rate(lambda e: Scores(e.positive, e.predicted), logits, {"labels": labels}, groups, **options)
+
+
+class _Events:
+    """What is so of each row, given its chance of being predicted as each class: 0 or 1, or the softmax."""
+
+    def __init__(self, chances: Array, labels: Any, positive_class: int | None) -> None:
+        self.chances, self.labels, self.chosen = chances, labels, positive_class
+
+    @property
+    def positive_class(self) -> int:
+        classes = self.chances.shape[1]
+        if self.chosen is None and classes > 2:
+            raise ValueError(f"logits has {classes} classes. Say which is the positive one, with positive_class=.")
+        chosen = 1 if self.chosen is None else operator.index(self.chosen)
+        _checks.require(0 <= chosen < classes, "positive_class", chosen, f"from 0 to {classes - 1}")
+        return chosen
+
+    @property
+    def predicted(self) -> Array:
+        return self.chances[:, self.positive_class]
+
+    @property
+    def positive(self) -> Any:
+        return self.labels == self.positive_class
+
+    @property
+    def wrong(self) -> Array:
+        if self.chosen is not None:
+            return jnp.where(self.positive, 1 - self.predicted, self.predicted)
+        classes = np.arange(self.chances.shape[1], dtype=self.labels.dtype)
+        return jnp.where(self.labels[:, None] == classes[None], 0, self.chances).sum(1)
+
+
+def _rate(
+    event: Callable[[_Events], Scores],
+    logits: Any,
+    truth: dict[str, Any],
+    groups: Any,
+    *,
+    positive_class: int | None = None,
+    **options: Unpack[RowOptions],
+) -> Measurement:
+    """`truth` holds the labels, if the rate has any, under the name that errors should call them by."""
+    logits = _logits(logits)
+    classes = max(logits.shape[1], 2)
+    if any(groups is given for given in truth.values()) and options.get("names") is None:
+        options["num_groups"] = options.get("num_groups") or classes
+        options["names"] = [f"class {i}" for i in range(options["num_groups"] or 0)]
+    batch = rows(len(logits), groups, **options)
+    hard, soft, valid = _predictions(logits, batch.present)
+    labels = None
+    for name, given in truth.items():
+        labels, known = categories(name, given, classes, batch.present)
+        valid &= known
+    hard_scores, soft_scores = (event(_Events(chances, labels, positive_class)) for chances in (hard, soft))
+    return measured(batch, hard_scores, soft_scores, valid, predicted=hard.sum(0))
+
+
+def _logits(given: Any) -> Array:
+    if getattr(given, "dtype", None) == np.bool_:
+        raise TypeError("logits holds bools. Pass the model's real-valued scores, before any sigmoid or threshold.")
+    logits = _checks.floats("logits", given)
+    if logits.ndim not in (1, 2):
+        raise ValueError(
+            f"logits must have shape (n,) or (n, classes), but has {logits.shape}. Give one row per example."
+        )
+    return logits[:, None] if logits.ndim == 1 else logits
+
+
+@jax.jit
+def _predictions(logits: Array, present: Array) -> tuple[Array, Array, Array]:
+    """Each row's hard and soft chance of each class, and whether its logits are sound. A class may be at −∞."""
+    logits = jnp.where(present[:, None], logits, 0)
+    if logits.shape[1] == 1:
+        best, soft = (logits[:, 0] > 0).astype(int), jax.nn.sigmoid(jnp.concatenate([-logits, logits], 1))
+    else:
+        best, soft = logits.argmax(1), jax.nn.softmax(logits, 1)
+    hard = (best[:, None] == jnp.arange(soft.shape[1], dtype=best.dtype)[None]) & present[:, None]
+    return hard.astype(soft.dtype), soft, jnp.isfinite(logits.max(1))

@@ -13,6 +13,7 @@ SECTIONS = {
     "Multipliers": (alx, "value_and_grad penalty observe constrained ConstrainedState"),
     "Methods": (alx.methods, "auto phr lagrangian pid rectified Method Feedback"),
     "Rates": (alx.rates, " ".join(name for name in alx.rates.__all__ if name != "recall")),
+    "Uncertainty": (alx, "mean interval"),
     "Projection": (alx, "projected project_gradient ProjectionState"),
     "Results": (alx, "report Report Verdict metrics plot init_best keep_best Best"),
     "Checkpoints": (alx, "migrate"),

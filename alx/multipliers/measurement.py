@@ -86,11 +86,12 @@ def _replace(self: Measurement, **updates: Any) -> Measurement:
     return dataclasses.replace(self, **implied | updates)
 
 
-Measurement.replace = _replace  # type: ignore[method-assign]  # Flax overwrites one in the class's body.
+Measurement.replace = _replace  # type: ignore[method-assign, assignment]  # Flax overwrites one in the class's body.
 
 
 def from_tally(tally: Tally, **fields: Any) -> Measurement:
-    return Measurement(*tallies.formed(tally), tally=tally, **fields)
+    value, surrogate, weight = tallies.formed(tally)
+    return Measurement(value, surrogate, weight, tally=tally, **fields)
 
 
 def fits(tally: Tally, shape: tuple[int, ...]) -> bool:

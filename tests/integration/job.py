@@ -56,7 +56,7 @@ def step(state, batch, axis_name=None, many=False):
         errors = (out - batch["y"]) ** 2
         values = {
             "dense": jnp.stack([out.mean(), errors.mean()]),
-            "gap": alx.rates.demographic_parity(out, batch["group"], axis_name=axis_name),
+            "gap": alx.rates.demographic_parity(out, batch["group"]),
             "rows": alx.Measurement(errors, index=batch["index"]),
         }
         penalty, violations = alx.penalty(duals, values, axis_name=axis_name)

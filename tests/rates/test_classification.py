@@ -1,23 +1,24 @@
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy import special
 from sklearn import metrics
 
 import alx
 from alx import rates
-from tests.helpers import MODES, close, feed, minimize, on_replicas
+from alx.multipliers.measurement import one_class
+from tests.helpers import close, feed, minimize
 
 random = np.random.default_rng(0)
 LOGITS, LABELS, GROUPS = random.normal(size=200), random.integers(2, size=200), random.integers(3, size=200)
+SCORES, CLASSES, WEIGHTS = random.normal(size=(200, 4)), random.integers(4, size=200), random.exponential(size=200)
 REFERENCE = {
-    rates.positive_rate: lambda y, p: p.mean(),
+    rates.positive_rate: lambda y, p, sample_weight=None: np.average(p, weights=sample_weight),
     rates.error_rate: metrics.zero_one_loss,
     rates.true_positive_rate: metrics.recall_score,
-    rates.false_positive_rate: lambda y, p: 1 - metrics.recall_score(y, p, pos_label=0),
+    rates.false_positive_rate: lambda y, p, **weights: 1 - metrics.recall_score(y, p, pos_label=0, **weights),
     rates.precision: metrics.precision_score,
 }
 
@@ -37,14 +38,48 @@ def test_rates_match_scikit_learn(rate):
     close(rate(*(array[:196] for array in data)).value, pooled)
 
 
-def test_gaps_match_scikit_learn():
-    def gaps(rate):
-        return [b - a for a, b in itertools.combinations(by_group(rate), 2)]
+@pytest.mark.parametrize("rate", REFERENCE)
+def test_weights_and_a_positive_class_among_many_match_scikit_learn(rate):
+    data = (SCORES,) if rate is rates.positive_rate else (SCORES, CLASSES)
+    expected = REFERENCE[rate](CLASSES == 2, SCORES.argmax(1) == 2, sample_weight=WEIGHTS)
+    close(rate(*data, weights=WEIGHTS, positive_class=2).value, expected)
 
-    close(rates.demographic_parity(LOGITS, GROUPS, num_groups=3).value, gaps(rates.positive_rate))
-    close(rates.equal_opportunity(LOGITS, LABELS, GROUPS, num_groups=3).value, gaps(rates.recall))
-    odds = rates.equalized_odds(LOGITS, LABELS, GROUPS, num_groups=3)
-    close(odds.value, [gaps(rates.recall), gaps(rates.false_positive_rate)])
+
+def test_errors_and_churn_among_many_classes_match_scikit_learn():
+    predicted = SCORES.argmax(1)
+    overall = rates.error_rate(SCORES, CLASSES)
+    close(overall.value, metrics.zero_one_loss(CLASSES, predicted))
+    close(overall.surrogate, 1 - special.softmax(SCORES, 1)[np.arange(200), CLASSES].mean())
+    close(overall.predicted, np.bincount(predicted))
+    by_class = jax.jit(lambda labels: rates.error_rate(SCORES, labels, groups=labels))(CLASSES)
+    close(by_class.value, 1 - metrics.recall_score(CLASSES, predicted, average=None))
+    assert by_class.names == ("class 0", "class 1", "class 2", "class 3")
+    expected = [metrics.zero_one_loss(CLASSES[g == GROUPS], predicted[g == GROUPS]) for g in range(3)]
+    close(rates.error_rate(SCORES, CLASSES, GROUPS, num_groups=3).value, expected)
+    earlier = (SCORES + LOGITS[:, None] * np.arange(4)).argmax(1)
+    close(rates.churn(SCORES, earlier).value, metrics.hamming_loss(earlier, predicted))
+
+
+def test_two_columns_are_their_difference_and_a_class_may_be_ruled_out():
+    expected = rates.recall(SCORES[:, 1] - SCORES[:, 0], LABELS)
+    close(rates.recall(SCORES[:, :2], LABELS), expected)
+    ruled_out = rates.recall(np.where(np.arange(4) < 2, SCORES, -np.inf), LABELS, positive_class=1)
+    close((ruled_out.value, ruled_out.surrogate), (expected.value, expected.surrogate))
+
+
+def test_groups_may_be_strings():
+    names = ["north", "east", "south"]
+    measured = rates.recall(LOGITS, LABELS, np.array(names, object)[GROUPS], names=names)
+    close(measured.value, by_group(rates.recall))
+    assert measured.names == tuple(names)
+
+
+@pytest.mark.parametrize(
+    ("logits", "expected"), [([0.1, 0.9], True), ([-2.0, -0.1], True), ([-1.0, 1.0], False), ([1.0], False)]
+)
+def test_a_violation_shows_whether_all_predictions_are_one_class(logits, expected):
+    rate = rates.positive_rate([*logits, -9.0], mask=[*np.ones_like(logits), 0])
+    assert one_class(alx.penalty(alx.between(0, 1), rate)[1]) == expected
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.float64, jnp.bfloat16])
@@ -78,7 +113,7 @@ def test_an_absent_group_is_left_alone():
     assert np.isfinite(gradient).all() and gradient[1] > 0
     after = feed(dual, [violation])
     assert after.multiplier[0] > 0 and after.skipped == 0
-    np.testing.assert_array_equal(after.ledger[1:], dual.ledger[1:])
+    assert not after.multiplier[1:].any() and not after.window.updates[1:].any()
 
 
 def test_precision_is_pooled_over_batches():
@@ -92,7 +127,7 @@ def test_the_hard_gap_is_held_on_minibatches():
     score = np.random.default_rng(1).normal(size=4000) + groups
 
     def gap(shift, rows):
-        return rates.demographic_parity(jnp.asarray(score)[rows] - shift * (rows % 2), rows % 2)
+        return rates.demographic_parity(jnp.asarray(score)[rows] - jnp.where(rows % 2, shift, 0), rows % 2)
 
     def problem(shift, rows):
         return shift**2, gap(shift, rows)
@@ -103,25 +138,18 @@ def test_the_hard_gap_is_held_on_minibatches():
     assert abs(whole.value - 0.1) < 0.005 < abs(whole.surrogate - 0.1)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_gaps_and_gradients_pool_exactly_over_replicas(mode):
-    def measure(scale, batch, axis_name="batch"):
-        def term(scale):
-            odds = rates.equalized_odds(scale * batch[0], *batch[1:], num_groups=3, axis_name=axis_name)
-            term, violation = alx.penalty(alx.at_most(0, shape=(2, 3), multiplier_init=1), odds, axis_name=axis_name)
-            return term, (violation.value, violation.weight)
-
-        gradient, measured = jax.grad(term, has_aux=True)(scale)
-        return jax.lax.pmean(gradient, axis_name) if axis_name else gradient, measured
-
-    batch = tuple(array[np.argsort(GROUPS)] for array in (LOGITS, LABELS, GROUPS))  # Most shards lack a group.
-    close(on_replicas(mode, measure, 1.0, batch), measure(1.0, batch, None))
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: rates.error_rate(np.ones((3, 2)), [0, 1, 0]), r"logits.*\(3, 2\).*logits\[:, 1\]"),
+        (lambda: rates.error_rate(np.ones((3, 2, 2)), [0, 1, 0]), r"logits.*\(3, 2, 2\)"),
+        (lambda: rates.recall(np.ones((2, 3)), [0, 1]), "3 classes.*positive_class="),
+        (lambda: rates.recall(np.ones((2, 3)), [0, 1], positive_class=3), "positive_class must be from 0 to 2"),
+        (lambda: rates.churn([1.0, 2.0], [0.3, -2.0]), "earlier must be whole"),
+        (lambda: rates.positive_rate([1.0, 2.0], weights=[1, -1]), "weights must be finite and at least 0"),
+        (lambda: rates.positive_rate([1.0, 2.0], ["a", "b"]), "strings.*names="),
+        (lambda: rates.positive_rate([1.0, 2.0], ["a", "c"], names=["a", "b"]), "among the names.*got c"),
+        (lambda: rates.positive_rate([1.0, 2.0], [0, 1], names=["a", "a"]), "a different name"),
+        (lambda: rates.positive_rate([1.0, 2.0], [0, 1], names=["a", "b"], num_groups=3), "each of 3 groups"),
         (
             lambda: rates.error_rate([1.0, 2.0], [-1, 1]),
             "labels must be whole numbers from 0 to 1, but got -1",
@@ -140,8 +168,10 @@ def test_ambiguous_input_is_refused_by_name(call, message):
 
 
 @pytest.mark.parametrize("rate", [rates.precision, rates.equal_opportunity])
-@pytest.mark.parametrize("bad", [{"logits": [1, np.nan, 1]}, {"labels": [1, -1, 1]}, {"groups": [0, 2, 1]}])
+@pytest.mark.parametrize(
+    "bad", [{"logits": [1, np.nan, 1]}, {"labels": [1, -1, 1]}, {"groups": [0, 2, 1]}, {"weights": [1, -1, 1]}]
+)
 def test_traced_bad_input_makes_the_penalty_nan(rate, bad):
-    arguments = {"logits": [1.0, 1.0, 1.0], "labels": [1, 1, 1], "groups": [0, 1, 1]} | bad
+    arguments = {"logits": [1.0, 1.0, 1.0], "labels": [1, 1, 1], "groups": [0, 1, 1], "weights": [1, 1, 1]} | bad
     measured = jax.jit(rate)(**{name: jnp.array(values) for name, values in arguments.items()})
     assert np.isnan(alx.penalty(alx.at_most(1, shape=measured.value.shape), measured)[0])

@@ -85,7 +85,9 @@ def _times(factor: Any, sums: Sums, s: Scatter) -> tuple[Sums, Scatter]:
     """The same rows, with each value multiplied."""
     least, greatest = np.sort([factor * s.least, factor * s.greatest], 0)
     floor, ceiling = np.sort([factor * s.floor, factor * s.ceiling], 0)
-    scatter = Scatter(s.squares, factor * s.centre, abs(factor) * s.spread, s.heaviest, least, greatest, floor, ceiling, 1)
+    scatter = Scatter(
+        s.squares, factor * s.centre, abs(factor) * s.spread, s.heaviest, least, greatest, floor, ceiling, 1
+    )
     return Sums(sums.weight, factor * sums.total), scatter
 
 

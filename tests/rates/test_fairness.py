@@ -34,7 +34,7 @@ def test_weighted_gaps_match_fairlearn():
     assert odds.names[1] == ("false positives: b - a", "false positives: c - a", "false positives: c - b")
 
 
-@pytest.mark.filterwarnings("ignore:Setting a value on a Series")  # fairlearn's use of pandas.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # fairlearn's use of pandas.
 def test_gaps_to_the_overall_rate_are_fairlearns_moments():
     def moments(moment):
         moment.load_data(LOGITS[:, None], LABELS, sensitive_features=GROUPS)

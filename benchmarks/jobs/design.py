@@ -67,7 +67,7 @@ CONVEX = {
     for short, name in {
         "ridge": "ridge",
         "norm": "least norm, small multiplier",
-        "cancer": "Neyman-Pearson, cancer",
+        "transport": "transport",
         "die": "Jaynes's die",
         "classes": "class losses",
     }.items()

@@ -51,8 +51,8 @@ def geco():
 
     def terms(params, batch):
         x, noise = batch
-        mean, log_variance = jnp.split(mlp(params["encoder"], x, jax.nn.relu), 2, -1)
-        decoded = mlp(params["decoder"], mean + jnp.exp(log_variance / 2) * noise, jax.nn.relu)
+        mean, log_variance = jnp.split(mlp(params["encoder"], x, jax.nn.silu), 2, -1)
+        decoded = mlp(params["decoder"], mean + jnp.exp(log_variance / 2) * noise, jax.nn.silu)
         kl = jnp.sum(mean**2 + jnp.exp(log_variance) - 1 - log_variance, -1) / 2
         return kl.mean(), {"error": jnp.sum((decoded - x) ** 2, -1).mean()}
 
@@ -66,7 +66,7 @@ def geco():
 
     def init(key):
         first, second = jax.random.split(key)
-        return {"encoder": layers(first, (64, 24, 2 * latents), 0.1), "decoder": layers(second, (latents, 24, 64))}
+        return {"encoder": layers(first, (64, 24, 2 * latents), 0.1), "decoder": layers(second, (latents, 24, 64), 0.1)}
 
     bounds = {"error": ("at_most", np.float32(2.5))}
     return Job(init, terms, draw, bounds, decaying_adam(5e-3, 2000), 2000, 1, evaluate, "GECO")

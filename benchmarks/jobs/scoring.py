@@ -8,12 +8,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import stats
 
 from benchmarks.jobs import design
 
 MARKS = pathlib.Path(__file__).with_name("marks.json")
 STRETCHES = 25  # The path is averaged over this many equal stretches, so that a batch's noise is no violation.
-ROOM, DEVIATIONS = 0.05, 2
+ROOM, ROOM_AT_PEAK, DEVIATIONS = 0.05, 0.2, 2
 
 
 class Scores(NamedTuple):
@@ -45,15 +46,17 @@ def score(job, params, values):
 
 
 def marks_from(job, runs):
-    """The marks that a baseline's runs set: their mean, plus two standard deviations, plus 5%.
+    """The marks that a baseline's runs set: their median, plus two standard deviations, plus 5%.
 
-    The 5% is of the mean for the quality, and of the job's scale for violations. Where the optimum is
+    The deviation is estimated from the median absolute one, so that one bad seed does not lower the bar.
+    The 5% is of the median for the quality, and of the job's scale for violations. The peak gets 20%,
+    since a tuned rule can start from the right λ and never cross the bound. Where the optimum is
     certified, the marks are 5% from it and from the bound.
     """
     if job.optimum is not None:
         return {"quality": ROOM, "violation": ROOM}
-    mean, spread = np.mean(runs, 0), np.std(runs, 0, ddof=1)
-    marks = mean + DEVIATIONS * spread + ROOM * np.array([abs(mean[0]), 1, 1, 1])
+    median, spread = np.median(runs, 0), stats.median_abs_deviation(runs, scale="normal")
+    marks = median + DEVIATIONS * spread + np.array([ROOM * abs(median[0]), ROOM, ROOM_AT_PEAK, ROOM])
     counted = Scores._fields if job.path_counts else Scores._fields[:2]
     return {name: float(f"{mark:.4g}") for name, mark in zip(counted, marks, strict=False)}
 

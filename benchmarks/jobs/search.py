@@ -10,7 +10,7 @@ from benchmarks.jobs import scoring, training
 from benchmarks.jobs.rules import BASELINES
 
 # The seeds that pick the settings, set the marks and test the methods are all different.
-SEARCH_SEEDS, MARK_SEEDS = range(100, 103), range(200, 216)
+SEARCH_SEEDS, MARK_SEEDS = range(100, 104), range(200, 216)
 FREE_VIOLATION = 0.02  # A setting is not marked down for less than this.
 
 
@@ -35,14 +35,14 @@ def best_of(job, results):
         path = scores.cumulative + scores.peak / 4 if job.path_counts else 0
         return scores.quality / unit + 10 * max(scores.violation - FREE_VIOLATION, 0) + path
 
-    return min(means, key=lambda key: demerit(means[key]))
+    return min(means, key=lambda key: np.mean([demerit(scoring.Scores(*run)) for run in results[key]]))
 
 
 def tune(job, baseline):
     """The best settings, and their scores on the seeds that set the marks.
 
     A grid of five decades for each setting is tried on one seed. From its best point, the search climbs by
-    half decades and then by quarters, on three seeds, for as far as it gains.
+    half decades and then by quarters, on four seeds, for as far as it gains.
     """
     run, centre = runner(job, baseline), BASELINES[baseline].centre
     once = functools.cache(lambda powers, seed: run(10.0 ** np.array(powers), seed))
@@ -67,7 +67,7 @@ def record_for(job):
     baselines = {
         baseline: {
             "settings": dict(zip(BASELINES[baseline].settings, settings, strict=True)),
-            "mean": {k: float(f"{x:.4g}") for k, x in zip(scoring.Scores._fields, np.mean(runs, 0), strict=True)},
+            "median": {k: float(f"{x:.4g}") for k, x in zip(scoring.Scores._fields, np.median(runs, 0), strict=True)},
         }
         for baseline, (settings, runs) in found.items()
     }

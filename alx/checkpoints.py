@@ -11,7 +11,7 @@ from flax import serialization
 from alx._trees import PyTree
 from alx.methods.protocol import Method
 from alx.methods.self_tuning import Auto
-from alx.multipliers.history import History
+from alx.multipliers.history import History, Summary
 from alx.multipliers.sides import least_side, side_multipliers, value_of
 from alx.multipliers.state import FORMAT, DualState, Rows, Shared, first_memory, parts_of, with_parts
 from alx.multipliers.sums import Sum
@@ -141,15 +141,18 @@ def _parts_of_format_1(like: DualState, saved: Saved) -> Saved:
     memory, shared_memory = saved["memory"], method.init_shared()
     if isinstance(method, Auto):
         memory = first_memory(kind, method, multiplier)
-    rows = Rows(multiplier, bound, window, memory, _history_of_format_1(like, bound, ledger))
-    shared = Shared(saved["method"], counts, shared_memory, parts_of(like)[1].origin)
+    rows = Rows(multiplier, bound, window, memory, _history_of_format_1(like, bound, ledger, saved["multiplier"]))
+    summary = Summary.at_start()._replace(reach=ledger["peak"].max())
+    shared = Shared(saved["method"], counts, shared_memory, summary, parts_of(like)[1].origin)
     return serialization.to_state_dict({"rows": rows, "shared": shared})
 
 
-def _history_of_format_1(like: DualState, bound: Any, ledger: Saved) -> History:
+def _history_of_format_1(like: DualState, bound: Any, ledger: Saved, multiplier: Any) -> History:
     """Format 1 kept violations for each side, where format 2 keeps values for each element."""
-    last, mean = (value_of(like.kind, bound, ledger[field]) for field in ("last", "mean"))
-    return History(last, mean, *(least_side(like.kind, ledger[field]) for field in ("spread", "peak", "misses")))
+    latest, mean = (value_of(like.kind, bound, ledger[field]) for field in ("last", "mean"))
+    spread, jitter, misses = (least_side(like.kind, ledger[field]) for field in ("spread", "jitter", "misses"))
+    wander = spread / 10  # Its mean spanned 100 observations at most, and must not pass for more.
+    return History(latest, 0 * latest, jitter, mean, mean, wander, spread, 0 * spread, multiplier, mean, misses)
 
 
 def _fields(names: tuple[str, ...], packed: Any) -> Saved:

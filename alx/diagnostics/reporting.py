@@ -1,16 +1,18 @@
 """`report`: a plain verdict on a run."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 from alx import _checks
 from alx._trees import PyTree, nodes
-from alx.diagnostics import findings
+from alx.diagnostics import estimates, findings, rule
 from alx.diagnostics.projections import judge_projection, projection_findings
 from alx.diagnostics.search import named_states
-from alx.diagnostics.verdicts import Verdict, judge_dual, weigh
+from alx.diagnostics.verdicts import UNKNOWN, VIOLATED, Verdict, by_history, by_values, verdict_of
 from alx.multipliers.state import DualState, pair_up
 from alx.multipliers.wrapper import ConstrainedState
 
@@ -29,7 +31,7 @@ class Report:
 
     @property
     def feasible(self) -> bool | None:
-        """False if any constraint is violated; else None if some constraint has nothing to judge; else True."""
+        """True if every element is shown to hold, False if one is shown to be broken, and otherwise None."""
         statuses = {verdict.status for verdict in self.constraints.values()}
         return False if "violated" in statuses else None if "unknown" in statuses else True
 
@@ -37,29 +39,40 @@ class Report:
         return self.feasible is True
 
     def __repr__(self) -> str:
-        rows = [("constraint", "value", "+/-", "bound", "multiplier", "status")]
+        rows: list[tuple[str, ...]] = [("constraint", "value", "+/-", "bound", "price", "peak", "cumulative", "status")]
         rows += [_row(name, verdict) for name, verdict in self.constraints.items()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         summary = {True: "Feasible.", False: "Not feasible.", None: "Not enough to judge."}[self.feasible]
-        return "\n".join([*lines, summary, *(f"- {finding}" for finding in self.findings)])
+        doubts = [f"{name}{_element(v)} {v.reason}" for name, v in self.constraints.items() if v.reason]
+        notes = [*(doubts if self.feasible is None else ()), *self.findings]
+        return "\n".join([*lines, summary, *(f"- {note}" for note in notes)])
 
 
-def _row(name: str, verdict: Verdict) -> tuple[str, str, str, str, str, str]:
+def _element(verdict: Verdict) -> str:
+    return "" if not verdict.index else f"[{verdict.label or ', '.join(map(str, verdict.index))}]"
+
+
+def _row(name: str, verdict: Verdict) -> tuple[str, ...]:
+    def text(number: float | None, digits: int) -> str:
+        return "-" if number is None else f"{number:.{digits}g}"
+
     status: str = verdict.status
     if sum(verdict.counts.values()) > 1:
         counts = ", ".join(f"{count:,} {label}" for label, count in reversed(verdict.counts.items()))
-        status += f" ({counts}; worst is {list(verdict.index)})"
-    value, error = ("-", "-") if verdict.status == "unknown" else (f"{verdict.value:.5g}", f"{verdict.uncertainty:.1g}")
-    multiplier = "-" if verdict.multiplier is None else f"{verdict.multiplier:.4g}"
-    return name, value, error, verdict.bound, multiplier, status
+        status += f" ({counts}; worst is {_element(verdict)})"
+    is_blank = verdict.status == "unknown" and np.isnan(verdict.value)
+    value, error = ("-", "-") if is_blank else (text(verdict.value, 5), text(verdict.uncertainty, 1))
+    course = text(verdict.price, 4), text(verdict.peak, 3), text(verdict.cumulative, 3)
+    return name, value, error, verdict.bound, *course, status
 
 
 def report(duals_or_opt_state: PyTree, values: PyTree = None, *, tolerance: Any = None) -> Report:
     """Say whether each constraint holds, and what looks wrong with the run. Call it outside jit.
 
-    A constraint is violated when it is outside its bound by more than the tolerance plus three standard
-    errors, slack when it is inside by as much, and binding otherwise.
+    Each element gets an interval for its value. It holds if the whole interval is within the tolerance of the
+    allowed range, is violated if none of it is, and is otherwise unknown. So a constraint that binds under
+    minibatch noise is unknown until it is given `values`. docs/verdict.md has the rule and its error rates.
 
     Args:
         duals_or_opt_state: A `DualState`, a pytree of them, or an optimizer state that holds `constrained`
@@ -67,14 +80,14 @@ def report(duals_or_opt_state: PyTree, values: PyTree = None, *, tolerance: Any 
         values: What to judge, as given to `penalty`: say, the values on the whole data set. They are taken
             as exact. By default the recent observations are judged, allowing for their noise.
         tolerance: In the constraint's own units: a number, or a dict by name. By default a thousandth of
-            the bound; for a bound of 0, of the greatest violation seen, up to 1e-3; and for a projection, a
+            the bound; for a bound of 0, of the greatest distance from it seen, up to 1e-3; and for a projection, a
             distance of 1e-4 in the parameters, beyond their rounding.
 
     Example:
         >>> alx.report({"gap": alx.between(-0.02, 0.02), "recall": alx.at_least(0.8)}, {"gap": 0.03, "recall": 0.9})
-        constraint  value  +/-  bound          multiplier  status
-        gap         0.03   0    [-0.02, 0.02]  0           violated
-        recall      0.9    0    >= 0.8         0           slack
+        constraint  value  +/-  bound          price  peak  cumulative  status
+        gap         0.03   0    [-0.02, 0.02]  0      0     0           violated
+        recall      0.9    0    >= 0.8         0      0     0           slack
         Not feasible.
     """
     if _checks.is_traced((duals_or_opt_state, values)):
@@ -85,11 +98,7 @@ def report(duals_or_opt_state: PyTree, values: PyTree = None, *, tolerance: Any 
     verdicts, notes = {}, []
     for name, state in states.items():
         if isinstance(state, DualState):
-            evidence = weigh(f"values[{name}]", state, None, tolerances[name])
-            found = findings.dual_findings(state, evidence)
-            if given.get(name) is not None:
-                evidence = weigh(f"values[{name}]", state, given[name], tolerances[name])
-            verdicts[name] = judge_dual(state, evidence)
+            verdicts[name], found = _judge_dual(name, state, given.get(name), tolerances[name])
         elif isinstance(state, ConstrainedState):
             found = findings.skipped_steps(state.skipped)
         else:
@@ -97,6 +106,16 @@ def report(duals_or_opt_state: PyTree, values: PyTree = None, *, tolerance: Any 
             found = projection_findings(state, verdicts[name])
         notes += [f"{name}: {finding}" for finding in found]
     return Report(verdicts, tuple(notes))
+
+
+def _judge_dual(name: str, state: DualState, given: Any, tolerance: Any) -> tuple[Verdict, Iterable[str]]:
+    tolerance = np.asarray(rule.tolerance_of(state, tolerance))
+    evidence = recent = by_history(state, tolerance)
+    if given is not None:
+        evidence = by_values(state, estimates.of_values(f"values[{name}]", state, given), tolerance)
+    # An element that has since been brought inside, as by finish, needs no word on why it was outside.
+    violated = (recent.status == VIOLATED) & (evidence.status >= UNKNOWN)
+    return verdict_of(state, evidence, state.names), findings.dual_findings(state, recent.estimate, violated, tolerance)
 
 
 def _given(tree: PyTree, states: dict[str, Any], values: PyTree) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from alx._trees import PyTree
-from alx.diagnostics.readings import excess
+from alx.diagnostics.rule import excess_of
 from alx.diagnostics.search import named_states
 from alx.multipliers.sides import least_side
 from alx.multipliers.state import DualState
@@ -15,9 +15,10 @@ def metrics(duals_or_opt_state: PyTree) -> dict[str, Array]:
     """Scalars that describe every constraint, keyed "name/quantity". It works under jit.
 
     A dual state gives the latest `value` and `violation`, its `bound` (or `low` and `high`), `multiplier`,
-    `updates` and `skipped`. For an array of constraints, the value, violation and bound are those of the
-    worst element, and the multiplier is the largest in size; this reads every row. A projection gives
-    `residual`, `skipped` and `unconverged`.
+    `updates` and `skipped`; the `price`, which is λ averaged over the last tenth of the run; and the
+    `peak_violation` and `cumulative_violation` of the run. For an array of constraints, the value, violations
+    and bound are those of each step's worst element, and the multiplier and price are the largest in size;
+    this reads every row. A projection gives `residual`, `skipped` and `unconverged`.
 
     Example:
         >>> duals, _ = alx.observe({"gap": alx.at_most(0.25)}, {"gap": 0.5})
@@ -37,8 +38,8 @@ def metrics(duals_or_opt_state: PyTree) -> dict[str, Array]:
 
 
 def _dual_metrics(state: DualState) -> dict[str, Array]:
-    last = state.history.last
-    seen, outside = least_side(state.kind, state.window.observations) > 0, excess(state, last)
+    last = state.history.latest
+    seen, outside = least_side(state.kind, state.window.observations) > 0, excess_of(state, last)
     bounds = {"bound": state.bound}
     if state.kind == "between":
         bounds = {"low": state.bound[..., 0], "high": state.bound[..., 1]}
@@ -46,7 +47,14 @@ def _dual_metrics(state: DualState) -> dict[str, Array]:
     latest = {"value": last, "violation": outside}
     latest = {key: jnp.where(seen, array, jnp.nan) for key, array in latest.items()}
     return {key: jnp.ravel(array)[worst] for key, array in (latest | bounds).items()} | {
-        "multiplier": jnp.ravel(state.multiplier)[jnp.argmax(abs(state.multiplier))],
+        "multiplier": _largest(state.multiplier),
+        "price": _largest(state.history.price),
+        "peak_violation": state.summary.peak,
+        "cumulative_violation": state.summary.cumulative.high,
         "updates": state.window.updates.max(),
         "skipped": jnp.max(state.skipped),
     }
+
+
+def _largest(array: Array) -> Array:
+    return jnp.ravel(array)[jnp.argmax(abs(array))]

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from alx import _checks, _trees, methods
 from alx.methods import Method
 from alx.multipliers import limits
-from alx.multipliers.history import History
+from alx.multipliers.history import History, Summary
 from alx.multipliers.sides import Kind, side_multipliers
 from alx.multipliers.state import DualState, Rows, Shared, checked_method, first_memory, state_of
 from alx.multipliers.window import Clock, Window
@@ -140,7 +140,7 @@ def _state(
     rows = Rows(
         multiplier, bound, Window.empty(bound.shape), first_memory(kind, method, multiplier), History.empty(shape)
     )
-    shared = Shared(method, Clock.at_start(), method.init_shared(), jnp.zeros((), jnp.int32))
+    shared = Shared(method, Clock.at_start(), method.init_shared(), Summary.at_start(), jnp.zeros((), jnp.int32))
     return state_of(kind, rows, shared, None if names is None else tuple(map(str, np.ravel(names))), schedules)
 
 

@@ -1,37 +1,151 @@
-"""The recent values of each element, which reports read."""
+"""What is recorded for the report: each element's recent values, and a summary of the whole run.
 
+Every average spans a share of the run, so that it forgets the start and still grows more precise.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from alx._numerics import running_rms
+from alx._numerics import plus, ratio, running_rms
+from alx._trees import all_finite, select
+from alx.multipliers.sums import Sum
+
+FIFTH, TENTH, FORTIETH = 5, 10, 40  # Of the run: about what an average spans.
+FEWEST = 5  # Readings that it takes to see whether they are noisy.
+SETTLING = 20  # Steps in a row that λ stays near its average before that counts as its level.
+
+
+def rate_of(part: int, count: Array) -> Array:
+    """The weight of a new reading in an average over the last 1/`part` of `count` earlier ones."""
+    return part / (count.astype(float) + part)
+
+
+def _toward(average: Array, sample: Array, rate: Array) -> Array:
+    return average + rate * (sample - average)  # A constant stays exactly itself.
 
 
 class History(NamedTuple):
-    """One element's record."""
+    """One element's record. It is of values, not violations, so another bound can judge it.
 
-    last: Array
+    Attributes:
+        latest: The latest value.
+        change: That, less the one before.
+        roughness: The mean size of second differences, over a tenth of the run. Near 0 for exact values.
+        level: The mean over a fortieth of the run.
+        mean: The mean over a fifth of the run, which the next three span too.
+        wander: The RMS of `level` about `mean`.
+        spread: The RMS of the values about `mean`.
+        jump: Their third moment over their second: the signed size of the events behind `spread`.
+        price: The mean λ over a tenth of the run.
+        best: The `level` that came nearest the bound, taken one `roughness` for the worse.
+        misses: Readings in a row that were not finite.
+    """
+
+    latest: Array
+    change: Array
+    roughness: Array
+    level: Array
     mean: Array
-    spread: Array  # RMS of recent values about that mean.
-    peak: Array  # The greatest |excess|.
-    misses: Array  # Non-finite observations in a row.
+    wander: Array
+    spread: Array
+    jump: Array
+    price: Array
+    best: Array
+    misses: Array
 
     @classmethod
     def empty(cls, shape: tuple[int, ...]) -> "History":
-        zero = jnp.zeros(shape)
-        return cls(zero, zero, zero, zero, jnp.zeros(shape, jnp.int32))
+        return cls._make([jnp.zeros(shape)] * (len(cls._fields) - 1) + [jnp.zeros(shape, jnp.int32)])
 
-    def add(self, value: Array, share: Array, excess: Array, multiplier: Array, count: Array) -> "History":
+    def add(
+        self, value: Array, share: Array, excess_at: Callable[[Array], Array], multiplier: Array, count: Array
+    ) -> "History":
         """Record a value whose weight is `share` times the typical one, after `count` earlier ones."""
-        rate = jnp.minimum(recent_rate(count.astype(value.dtype) + 1) * share, 1)
-        spread = running_rms(self.spread, jnp.where(count == 0, 0, value - self.mean), rate)
-        mean = (1 - rate) * self.mean + rate * value
-        return History(value, mean, spread, jnp.maximum(self.peak, abs(excess)), 0 * self.misses)
+        slow, fast = (jnp.minimum(share * rate_of(part, count), 1) for part in (FIFTH, FORTIETH))
+        change, deviation = (jnp.where(count > 0, value - x, 0) for x in (self.latest, self.mean))
+        roughness = _toward(self.roughness, abs(change - self.change), rate_of(TENTH, count))
+        level, mean = _toward(self.level, value, fast), _toward(self.mean, value, slow)
+        spread = running_rms(self.spread, deviation, slow)
+        above, below = level + roughness, level - roughness
+        shown = jnp.where(excess_at(above) > excess_at(below), above, below)
+        return History(
+            latest=value,
+            change=change,
+            roughness=roughness,
+            level=level,
+            mean=mean,
+            wander=running_rms(self.wander, level - mean, slow),
+            spread=spread,
+            jump=_toward(self.jump, deviation, slow * ratio(deviation, spread) ** 2),
+            price=_toward(self.price, multiplier, rate_of(TENTH, count)),
+            best=jnp.where((count < FEWEST) | (excess_at(shown) < excess_at(self.best)), shown, self.best),
+            misses=jnp.zeros_like(self.misses),
+        )
 
     def miss(self) -> "History":
-        return self._replace(misses=self.misses + 1)
+        return self._replace(misses=plus(self.misses, 1))
 
 
-def recent_rate(observations: Array) -> Array:
-    return (10 / (observations + 9)).clip(min=0.01)
+class Summary(NamedTuple):
+    """What is recorded once for a state, of each step's worst excess and greatest |λ|.
+
+    Attributes:
+        worst: The latest step's worst excess, over the bound that it had then.
+        usual_worst: Its mean over a fifth of the run.
+        peak: Its greatest value, or 0.
+        cumulative: The sum of its positive values.
+        reach: The greatest distance of any value from its bound, on either side.
+        usual_multiplier: The mean |λ| over a tenth of the run.
+        steady: Steps in a row on which |λ| was within a factor of two of that.
+        plateau: The highest level at which |λ| has settled.
+        surge: The greatest ratio of |λ| to the plateau before it.
+        usual_loss: The mean |loss| over a fifth of the run; 0 if none is given.
+        greatest_loss: The greatest |loss|.
+        one_class: Steps in a row on which a rate's predictions were all of one class.
+    """
+
+    worst: Array
+    usual_worst: Array
+    peak: Array
+    cumulative: Sum
+    reach: Array
+    usual_multiplier: Array
+    steady: Array
+    plateau: Array
+    surge: Array
+    usual_loss: Array
+    greatest_loss: Array
+    one_class: Array
+
+    @classmethod
+    def at_start(cls) -> "Summary":
+        zero, none = jnp.zeros(()), jnp.zeros((), jnp.int32)
+        return cls(zero, zero, zero, Sum(zero, zero), zero, zero, none, zero, zero, zero, zero, none)
+
+    def add(
+        self, excess: Array, multiplier: Array, taken: Array, loss: Array, one_class: Array, steps: Array
+    ) -> "Summary":
+        """Record the elements of a step that were `taken`. `steps` counts this one too."""
+        count = jnp.maximum(steps - 1, 0)
+        reach, multiplier = (jnp.max(abs(x), where=taken, initial=0) for x in (excess, multiplier))
+        worst = jnp.max(excess, where=taken, initial=-reach)
+        usual = _toward(self.usual_multiplier, multiplier, rate_of(TENTH, count))
+        steady = jnp.where((multiplier < 2 * usual) & (usual < 2 * multiplier), plus(self.steady, 1), 0)
+        added = Summary(
+            worst=worst,
+            usual_worst=_toward(self.usual_worst, worst, rate_of(FIFTH, count)),
+            peak=jnp.maximum(self.peak, worst),
+            cumulative=self.cumulative.add(jnp.maximum(worst, 0)),
+            reach=jnp.maximum(self.reach, reach),
+            usual_multiplier=usual,
+            steady=steady,
+            plateau=jnp.maximum(self.plateau, jnp.where(steady >= SETTLING, usual, 0)),
+            surge=jnp.maximum(self.surge, ratio(multiplier, self.plateau)),
+            usual_loss=_toward(self.usual_loss, abs(loss), rate_of(FIFTH, count)),
+            greatest_loss=jnp.maximum(self.greatest_loss, abs(loss)),
+            one_class=jnp.where(one_class, plus(self.one_class, 1), 0),
+        )
+        return select(taken.any() & all_finite(added), added, self)

@@ -137,7 +137,7 @@ def _advance(
     reached = cadence.on & cadence.valid & clock.examples.reaches(cadence.examples)
     due = (clock.examples.high > 0) & (reached | (batch.force != 0))
     counted = jnp.where(usable, violation, 0), jnp.where(usable, weight, 0), (weight > 0) & ~usable
-    rows, shared = stepping.add(state.kind, rows, shared._replace(clock=clock), *counted)
+    rows, shared = stepping.add(state.kind, rows, shared._replace(clock=clock), *counted, jnp.array(False))
     return with_parts(state, *stepping.update(state.kind, rows, shared, due)), due
 
 

@@ -13,7 +13,7 @@ from alx._trees import PyTree
 from alx.methods.protocol import Method
 from alx.multipliers import limits, packing
 from alx.multipliers.describing import describe
-from alx.multipliers.history import History
+from alx.multipliers.history import History, Summary
 from alx.multipliers.sides import Kind, mapped, net_multiplier, side_multipliers
 from alx.multipliers.window import Clock, Window
 
@@ -36,6 +36,7 @@ class Shared(NamedTuple):
     method: Method
     clock: Clock
     memory: PyTree
+    summary: Summary
     origin: Array  # A checksum of the settings that `constrained` was last given.
 
 
@@ -107,6 +108,11 @@ class DualState:
     def history(self) -> History:
         """What the report needs of each element's recent values."""
         return self._read(self._slots[0].history)
+
+    @property
+    def summary(self) -> Summary:
+        """What the report needs of the run as a whole."""
+        return self._read(self._slots[1].summary)
 
     @property
     def penalty_coefficient(self) -> Array:

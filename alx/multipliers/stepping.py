@@ -6,25 +6,29 @@ from jax import Array
 from alx._numerics import is_finite, ratio
 from alx._trees import all_finite, select
 from alx.methods.protocol import Feedback
-from alx.multipliers.sides import Kind, excess_of, least_side, mapped, net_multiplier, value_of
+from alx.multipliers.sides import Kind, excess_of, least_side, mapped, net_multiplier, value_of, violation_of
 from alx.multipliers.state import Rows, Shared
 
 
-def add(kind: Kind, rows: Rows, shared: Shared, violation: Array, weight: Array, missed: Array) -> tuple[Rows, Shared]:
+def add(
+    kind: Kind, rows: Rows, shared: Shared, violation: Array, weight: Array, missed: Array, one_class: Array
+) -> tuple[Rows, Shared]:
     """Take in the elements whose weight is above 0. One that would overflow a sum is skipped."""
     window = rows.window.add(mapped(shared.method.admit, violation)(violation), weight)
-    history = rows.history.add(
-        value=value_of(kind, rows.bound, violation),
-        share=least_side(kind, ratio(weight, window.typical_weight)),
-        excess=excess_of(kind, violation),
-        multiplier=net_multiplier(kind, rows.multiplier),
-        count=least_side(kind, rows.window.observations),
-    )
+    value, multiplier = value_of(kind, rows.bound, violation), net_multiplier(kind, rows.multiplier)
+
+    def excess_at(value: Array) -> Array:
+        return excess_of(kind, violation_of(kind, rows.bound, value))
+
+    share, count = (least_side(kind, x) for x in (ratio(weight, window.typical_weight), rows.window.observations))
+    history = rows.history.add(value, share, excess_at, multiplier, count)
     taken = (weight > 0) & is_finite(window.total.high)
     recorded = least_side(kind, taken) & mapped(all_finite, least_side(kind, taken))(history)
     history = select(recorded, history, select(~least_side(kind, ~missed), rows.history.miss(), rows.history))
+    clock = shared.clock.skip((weight > 0) & ~taken)
+    summary = shared.summary.add(excess_at(value), multiplier, recorded, clock.loss, one_class, clock.steps)
     rows = rows._replace(window=select(taken, window, rows.window), history=history)
-    return rows, shared._replace(clock=shared.clock.skip((weight > 0) & ~taken))
+    return rows, shared._replace(clock=clock, summary=summary)
 
 
 def update(kind: Kind, rows: Rows, shared: Shared, due: Array) -> tuple[Rows, Shared]:

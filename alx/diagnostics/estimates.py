@@ -12,6 +12,7 @@ from scipy import special
 from alx.diagnostics.rule import excess_over, values_of
 from alx.multipliers.history import FIFTH, History
 from alx.multipliers.state import DualState
+from alx.uncertainty import interval
 
 FEW = 20  # Readings that it takes to measure noise well enough to average it.
 STALE = 5  # Non-finite readings in a row after which the earlier ones say nothing about the present.
@@ -90,3 +91,15 @@ def of_history(history: History, count: Any, chances: int = 1) -> Estimate:
 def of_values(name: str, state: DualState, given: Any) -> Estimate:
     value, measured = map(np.asarray, values_of(name, state, given))
     return exactly(value).only(measured)
+
+
+def of_sample(name: str, state: DualState, given: Any, alpha: float) -> Estimate:
+    """Where the population's value lies. A row that is given more than once has the interval of its last entry."""
+    value, measured = map(np.asarray, values_of(name, state, given))
+    low, high = interval(given, alpha, name)
+    if given.index is not None:
+        rows, ends = np.asarray(given.index), np.full((2, *state.shape), np.nan)
+        present = (np.isfinite(low) | np.isfinite(high)).reshape(*rows.shape, -1).any(-1)
+        ends[:, rows[present]] = low[present], high[present]
+        low, high = ends
+    return Estimate(value, (high - low) / 2, low, high).only(measured)

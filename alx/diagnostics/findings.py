@@ -58,7 +58,8 @@ class Run(NamedTuple):
 def is_unmet(run: Run) -> Any:
     """The bound is broken, has been for long, and would not be met in a run of twice the length."""
     lasting = run.excess(run.history.mean) > 2 * run.history.wander
-    may_be_overshoot = was_met(run) & (run.excess(run.value) < -run.excess(run.best))
+    size = abs(np.asarray(run.state.bound)).reshape(*run.state.shape, -1).max(-1)
+    may_be_overshoot = was_met(run) & (run.excess(run.value) < np.maximum(size, -run.excess(run.best)))
     is_late = run.count >= np.where(may_be_overshoot, OVERSHOOT, PATIENCE)
     return run.violated & lasting & is_late & (run.runs_to_go > 1) & ~is_never_updated(run)
 

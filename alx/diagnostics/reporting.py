@@ -13,6 +13,7 @@ from alx.diagnostics import estimates, findings, rule
 from alx.diagnostics.projections import judge_projection, projection_findings
 from alx.diagnostics.search import named_states
 from alx.diagnostics.verdicts import UNKNOWN, VIOLATED, Verdict, by_history, by_values, verdict_of
+from alx.multipliers.measurement import checked, one_class
 from alx.multipliers.state import DualState, pair_up
 from alx.multipliers.wrapper import ConstrainedState
 
@@ -67,7 +68,9 @@ def _row(name: str, verdict: Verdict) -> tuple[str, ...]:
     return name, value, error, verdict.bound, *course, status
 
 
-def report(duals_or_opt_state: PyTree, values: PyTree = None, *, tolerance: Any = None) -> Report:
+def report(
+    duals_or_opt_state: PyTree, values: PyTree = None, *, tolerance: Any = None, confidence: float | None = None
+) -> Report:
     """Say whether each constraint holds, and what looks wrong with the run. Call it outside jit.
 
     Each element gets an interval for its value. It holds if the whole interval is within the tolerance of the
@@ -82,6 +85,9 @@ def report(duals_or_opt_state: PyTree, values: PyTree = None, *, tolerance: Any 
         tolerance: In the constraint's own units: a number, or a dict by name. By default a thousandth of
             the bound; for a bound of 0, of the greatest distance from it seen, up to 1e-3; and for a projection, a
             distance of 1e-4 in the parameters, beyond their rounding.
+        confidence: Take `values` as a held-out sample, and say whether the bounds hold on new data. The answer is
+            wrong with probability 1 − `confidence` at most, over all the constraints together. Each value must say
+            how uncertain it is, as those from `alx.rates` and `alx.mean` do.
 
     Example:
         >>> alx.report({"gap": alx.between(-0.02, 0.02), "recall": alx.at_least(0.8)}, {"gap": 0.03, "recall": 0.9})
@@ -95,10 +101,11 @@ def report(duals_or_opt_state: PyTree, values: PyTree = None, *, tolerance: Any 
     states = named_states(duals_or_opt_state)
     given = _given(duals_or_opt_state, states, values)
     tolerances = _tolerances(tolerance, list(states))
+    alpha = None if confidence is None else _alpha(states, given, confidence)
     verdicts, notes = {}, []
     for name, state in states.items():
         if isinstance(state, DualState):
-            verdicts[name], found = _judge_dual(name, state, given.get(name), tolerances[name])
+            verdicts[name], found = _judge_dual(name, state, given.get(name), tolerances[name], alpha)
         elif isinstance(state, ConstrainedState):
             found = findings.skipped_steps(state.skipped)
         else:
@@ -108,14 +115,27 @@ def report(duals_or_opt_state: PyTree, values: PyTree = None, *, tolerance: Any 
     return Report(verdicts, tuple(notes))
 
 
-def _judge_dual(name: str, state: DualState, given: Any, tolerance: Any) -> tuple[Verdict, Iterable[str]]:
-    tolerance = np.asarray(rule.tolerance_of(state, tolerance))
+def _judge_dual(
+    name: str, state: DualState, given: Any, tolerance: Any, alpha: float | None
+) -> tuple[Verdict, Iterable[str]]:
+    tolerance, names, notes = np.asarray(rule.tolerance_of(state, tolerance)), state.names, []
     evidence = recent = by_history(state, tolerance)
     if given is not None:
-        evidence = by_values(state, estimates.of_values(f"values[{name}]", state, given), tolerance)
+        asked = f"values[{name}]", state, given
+        estimate = estimates.of_values(*asked) if alpha is None else estimates.of_sample(*asked, alpha)
+        evidence, measured = by_values(state, estimate, tolerance), checked(asked[0], given, state.shape)
+        names, notes = names or measured.names, [findings.ONE_CLASS] if one_class(measured) else []
     # An element that has since been brought inside, as by finish, needs no word on why it was outside.
     violated = (recent.status == VIOLATED) & (evidence.status >= UNKNOWN)
-    return verdict_of(state, evidence, state.names), findings.dual_findings(state, recent.estimate, violated, tolerance)
+    notes += findings.dual_findings(state, recent.estimate, violated, tolerance)
+    return verdict_of(state, evidence, names), dict.fromkeys(notes)
+
+
+def _alpha(states: dict[str, Any], given: dict[str, Any], confidence: float) -> float:
+    duals = {name: state for name, state in states.items() if isinstance(state, DualState)}
+    if not given or any(entry is None for entry in given.values()):
+        raise ValueError(f"confidence is about a held-out sample, so it needs values for each of {list(duals)}.")
+    return rule.alpha_of(duals, confidence)
 
 
 def _given(tree: PyTree, states: dict[str, Any], values: PyTree) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from alx._replicas import AxisName
 from alx._trees import PyTree, map_alike, select
 from alx.multipliers import indexed, pooling, stepping
 from alx.multipliers.cadence import Cadence, batch_examples, cadence_of
-from alx.multipliers.measurement import Measurement, checked
+from alx.multipliers.measurement import Measurement, checked, one_class
 from alx.multipliers.state import DualState, pair_up, parts_of, rule_of, with_parts
 from alx.multipliers.sums import Sum
 
@@ -119,25 +119,26 @@ def _observe(state: DualState, seen: Measurement | None, batch: Batch, cadence: 
     present = pooling.weights_of(seen) > 0
     usable = present & is_finite(seen.value) & cadence.valid & (sum(batch.examples) > 0)
     if seen.index is None:
-        return _advance(state, seen.value, pooling.weights_of(seen), usable, present & ~usable, batch, cadence)
+        return _advance(state, seen, usable, present & ~usable, batch, cadence)
 
     usable &= indexed.in_range(seen, state.shape[0])
     means = indexed.over_repeats(seen, usable, state.shape[0])
     part = indexed.take_rows(state, means.index)
-    part, due = _advance(part, means.value, means.weight, means.weight > 0, present & ~usable, batch, cadence)
+    part, due = _advance(part, means, means.weight > 0, present & ~usable, batch, cadence)
     left_open = state.clock.examples.high > 0  # By earlier batches, on other rows.
     return indexed.on_every_row_if(due & left_open, _closed, indexed.put_rows(state, means.index, part)), due
 
 
 def _advance(
-    state: DualState, violation: Array, weight: Array, usable: Array, skipped: Array, batch: Batch, cadence: Cadence
+    state: DualState, seen: Measurement, usable: Array, skipped: Array, batch: Batch, cadence: Cadence
 ) -> tuple[DualState, Array]:
     rows, shared = parts_of(state)
     clock = select(usable.any(), shared.clock.add(batch.examples, batch.loss), shared.clock).skip(skipped)
     reached = cadence.on & cadence.valid & clock.examples.reaches(cadence.examples)
     due = (clock.examples.high > 0) & (reached | (batch.force != 0))
-    counted = jnp.where(usable, violation, 0), jnp.where(usable, weight, 0), (weight > 0) & ~usable
-    rows, shared = stepping.add(state.kind, rows, shared._replace(clock=clock), *counted, jnp.array(False))
+    weight = pooling.weights_of(seen)
+    counted = jnp.where(usable, seen.value, 0), jnp.where(usable, weight, 0), (weight > 0) & ~usable
+    rows, shared = stepping.add(state.kind, rows, shared._replace(clock=clock), *counted, one_class(seen))
     return with_parts(state, *stepping.update(state.kind, rows, shared, due)), due
 
 

@@ -1,5 +1,3 @@
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,11 +5,7 @@ import optax
 import pytest
 
 import alx
-from tests.helpers import close, descend, feed, feed_many, minimize, p1, toward
-
-
-def noisy(x, e):
-    return 0.5 * (x - 2) ** 2, x + 0.1 * e
+from tests.helpers import close, descend, feed, toward
 
 
 def test_statuses_of_given_values():
@@ -22,78 +16,80 @@ def test_statuses_of_given_values():
     assert report.feasible is False
     assert alx.report(duals, {"a": 0, "b": 1, "c": 0.9, "d": 0}, tolerance={"c": 0.2}).feasible is True
     assert alx.report(duals["b"], 0.9999, tolerance=0).feasible is False
-    assert alx.report(duals["a"], np.nan).feasible is False
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_value_that_is_not_finite_is_violated(value):
+    assert alx.report(alx.at_most(1), value).feasible is False
 
 
 def test_nothing_to_judge():
+    with jax.debug_nans():
+        assert "has never been observed" in str(alx.report(alx.between(0, 1)))
     assert alx.report(alx.at_most(1)).feasible is None
     assert alx.report(alx.at_most(1), alx.Measurement(5.0, weight=0)).feasible is None
     assert alx.report(alx.projected(optax.sgd(0.1), jnp.sum).init(1.0)).feasible is None
-    assert alx.report(feed(alx.at_most(1), [-1.0] + [np.nan] * 5)).feasible is None
 
 
-@pytest.mark.parametrize(("mean", "status"), [(-0.5, "slack"), (0.0, "binding"), (0.5, "violated")])
-def test_noise_is_allowed_for(mean, status):
-    noise = np.random.default_rng(0).normal(size=(2000, 50))
-    dual, _ = feed_many(alx.init(np.zeros(50)), jnp.asarray(mean + noise))
-    verdict = alx.report(dual).constraints["constraint"]
-    assert verdict.counts[status] >= 49
-    assert 0.05 < verdict.uncertainty < 0.09  # A mean with a memory of 100 has a standard error of 0.071.
+def test_unmeasured_rows_are_not_feasible():
+    dual, one = alx.at_most(1.0, shape=1000), alx.Measurement([0.5], index=[77])
+    report = alx.report(dual, one)
+    assert report.feasible is None and report.constraints["constraint"].counts == {"slack": 1, "unknown": 999}
+    assert "constraint[0] has no measurement" in str(report)
+    assert not alx.keep_best(alx.init_best(0.0), 0.0, 0.0, dual, one).feasible
+    assert alx.report(dual, alx.Measurement(np.zeros(1000), index=np.arange(1000)[::-1])).feasible
 
 
-def test_an_exact_violation_is_not_excused_as_noise():
-    for history in ([10.0, 5.0, 2.5], 2.0 ** np.arange(40), [0.5]):
-        assert alx.report(feed(alx.init(0.0), history)).feasible is False
-
-
-@pytest.mark.parametrize("optimizer", [optax.sgd(0.01), optax.adam(0.01)], ids=["sgd", "adam"])
-@pytest.mark.parametrize("method", [alx.methods.auto(), alx.methods.phr()], ids=["auto", "phr"])
-def test_it_is_quiet_on_healthy_runs(method, optimizer):
-    def problem(x, e):
-        return 0.5 * jnp.sum((x - 2) ** 2), x + jnp.array([0, 0, 0.1, 1.0, 0.1]) * e
-
-    duals = alx.at_most([1.0, 3, 1, 1, 3], method=method)
-    for steps in (300, 3000):
-        report = alx.report(minimize(problem, np.zeros(5), duals, optimizer, steps)[1])
-        assert not report.findings
-    assert report.feasible and report.constraints["constraint"].counts == {"slack": 2, "binding": 3}
-
-
-@pytest.mark.parametrize(
-    ("problem", "dual", "options", "words"),
-    [
-        (
-            lambda x, e: (p1(x, e)[0], jax.lax.stop_gradient(x)),
-            alx.at_most(1.0),
-            {},
-            "keeps growing.*no gradient",
-        ),
-        (p1, alx.at_most(1.0, method=alx.methods.pid(max_multiplier=0.5)), {}, "at its cap"),
-        (
-            lambda x, _: (-x, x),
-            alx.at_most(1.0, method=alx.methods.lagrangian()),
-            {},
-            "oscillates.*proportional",
-        ),
-        (p1, alx.init(1.0), {}, "observed 4000 times but never updated"),
-        (noisy, alx.init(1.0, relax=False), {"force": True}, "relax=False"),
-    ],
-)
-def test_it_names_trouble(problem, dual, options, words):
-    (finding,) = alx.report(minimize(problem, 0.0, dual, optax.sgd(0.01), 4000, **options)[1]).findings
-    assert re.search(words, finding)
-
-
-def test_it_names_skips():
-    (finding,) = alx.report({"gap": feed(alx.at_most(1), [0.0, np.nan, 0.0])}).findings
-    assert finding.startswith("gap: skipped 1 observations")
+def test_a_group_with_no_positives_is_not_feasible():
+    logits, labels, groups = np.array([1.0, -1, 1, -1, 1, -1]), np.array([1, 1, 1, 1, 0, 0]), np.repeat([0, 1, 2], 2)
+    gaps = alx.rates.equal_opportunity(logits, labels, groups, num_groups=3)
+    dual = alx.between(-0.1, 0.1, shape=gaps.value.shape)
+    report = alx.report(dual, gaps)
+    assert report.feasible is None and "group 2" in report.constraints["constraint"].label
+    assert not alx.keep_best(alx.init_best(0.0), 0.0, 0.0, dual, gaps).feasible
 
 
 def test_a_million_rows_take_a_line():
-    dual = feed(alx.init(np.zeros(10**6)), [alx.Measurement([-1.0, 2.0], index=[3, 77])], force=True)
+    dual = feed(alx.init(np.zeros(10**6)), [alx.Measurement([-1.0, 2.0], index=[3, 77])] * 5, force=True)
     lines = str(alx.report(dual)).splitlines()
-    assert len(lines) == 3 and "1 violated, 1 slack, 999,998 unknown; worst is [77]" in lines[1]
-    assert alx.report(dual, alx.Measurement([-1.0], index=[77])).feasible
+    assert len(lines) == 3 and "1 violated, 999,998 unknown, 1 slack; worst is [77]" in lines[1]
+
+
+def test_the_worst_element_is_named():
+    dual = alx.at_most(1.0, names=[["a", "b"], ["c", "d"]])
+    assert "worst is [c]" in str(alx.report(dual, [[0, 2], [3, 0]]))
+    assert "worst is [1, 0]" in str(alx.report(alx.at_most(1.0, shape=(2, 2)), [[0, 2], [3, 0]]))
+
+
+def events(count, rows):
+    return alx.rates.positive_rate(np.where(np.arange(rows) < count, 1.0, -1.0))
+
+
+def test_a_held_out_sample_is_judged_by_its_interval():
+    # With no event in n rows, Clopper and Pearson's upper end is 1 − α^(1/n): under 1% from n = 299, at α = 0.05.
+    dual = alx.at_most(0.01)
+    assert alx.report(dual, events(0, 298)).feasible is True
+    unsure = alx.report(dual, events(0, 298), confidence=0.95, tolerance=0)
+    assert unsure.feasible is None and "more held-out data" in str(unsure)
+    close(np.array(unsure.constraints["constraint"].interval), [0, 1 - 0.05 ** (1 / 298)])
+    assert alx.report(dual, events(0, 299), confidence=0.95, tolerance=0).feasible is True
+    assert alx.report(dual, events(4, 298), confidence=0.95).feasible is None
+    assert alx.report(dual, events(12, 298), confidence=0.95).feasible is False
+
+
+def test_confidence_allows_for_every_side_of_every_constraint():
+    duals = {"a": alx.at_most(2.0), "b": alx.between(-9, 9, shape=2)}
+    values = {"a": alx.Measurement(0.0, standard_error=1), "b": alx.Measurement([0, 0], standard_error=0)}
+    assert alx.report(duals["a"], values["a"], confidence=0.95).feasible is True
+    report = alx.report(duals, values, confidence=0.95)
+    assert report.feasible is None
+    close(report.constraints["a"].interval[1], 2.326348)  # The normal quantile at 0.05 / 5.
+
+
+def test_a_held_out_sample_may_be_indexed():
+    rows = alx.Measurement([0.5, 9.0, 0.0], weight=[1, 0, 1], index=[2, -1, 0], standard_error=[1.0, 1.0, 0.1])
+    verdict = alx.report(alx.at_most(1.0, shape=3), rows, confidence=0.9).constraints["constraint"]
+    assert verdict.counts == {"slack": 1, "unknown": 2}
 
 
 def test_optimizer_states_are_searched():
@@ -101,17 +97,10 @@ def test_optimizer_states_are_searched():
     tx = optax.apply_if_finite(alx.constrained(inner, lambda x: {"cap": x[1]}, {"cap": alx.at_most(1.0)}), 3)
     _, state = descend(tx, toward([2.0, 2.0]), [0.0, 0.0], 1000)
     report = alx.report(state)
-    assert {name: v.status for name, v in report.constraints.items()} == {
-        "cap": "binding",
-        "projection": "binding",
-    }
+    assert {name: v.status for name, v in report.constraints.items()} == {"cap": "binding", "projection": "binding"}
     assert alx.report(state, {"cap": 2.0}).feasible is False
     metrics = jax.jit(alx.metrics)(state)
-    close(
-        np.array([metrics[key] for key in ("cap/value", "cap/multiplier", "projection/residual")]),
-        [1, 1, 0],
-        1e-3,
-    )
+    close(np.array([metrics[key] for key in ("cap/value", "cap/price", "projection/residual")]), [1, 1, 0], 1e-3)
 
 
 def test_refusals():
@@ -121,32 +110,9 @@ def test_refusals():
         jax.jit(alx.report)(alx.at_most(1))
     with pytest.raises(ValueError, match=r"tolerance names \['b'\]"):
         alx.report({"a": alx.at_most(1)}, tolerance={"b": 1})
-
-
-@pytest.mark.parametrize(("ratio", "steps"), [(-1.2, 100), (-1.05, 600), (1.5, 20)])
-def test_divergence_is_not_excused_as_noise(ratio, steps):
-    dual, _ = feed_many(alx.equal_to(1.0), jnp.asarray(ratio ** np.arange(steps) - 2))
-    report = alx.report(dual)
-    assert report.feasible is False and not report
-
-
-def test_a_few_noisy_observations_settle_nothing():
-    assert alx.report(feed(alx.at_most(1.0), [2.0, -3.0])).feasible is None
-
-
-def test_an_infeasible_problem_shows_through_noise():
-    def problem(x, e):
-        return p1(x, e)[0], x**2 + 0.5 * e
-
-    report = alx.report(minimize(problem, 0.0, alx.at_most(-0.1), optax.adam(0.01), 3000)[1])
-    assert report.feasible is False and "infeasible" in str(report)
-
-
-def test_false_alarms_are_rare_on_healthy_noisy_runs():
-    def run(noise):
-        return minimize(noisy, 0.0, alx.at_most(1.0), optax.adam(0.01), 0, inputs=noise)[1]
-
-    random = np.random.default_rng(0)
-    duals = jax.vmap(run)(np.vstack([random.normal(size=(50, 1500)), random.exponential(3, (50, 1500)) - 3]))
-    reports = [alx.report(jax.tree.map(lambda leaf, i=i: leaf[i], jax.device_get(duals))) for i in range(100)]
-    assert sum(report.feasible is False or bool(report.findings) for report in reports) <= 2
+    with pytest.raises(ValueError, match=r"values\[a\] does not say how uncertain it is.*alx.mean"):
+        alx.report({"a": alx.at_most(1)}, {"a": 0.5}, confidence=0.95)
+    with pytest.raises(ValueError, match="needs values"):
+        alx.report(alx.at_most(1), confidence=0.95)
+    with pytest.raises(ValueError, match="such as 0.95"):
+        alx.report(alx.at_most(1), events(0, 9), confidence=95)

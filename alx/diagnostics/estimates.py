@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from alx.diagnostics.rule import excess_over, values_of
-from alx.multipliers.history import FIFTH, History
+from alx.multipliers.history import FIFTH, FORTIETH, History
 from alx.multipliers.state import DualState
 from alx.uncertainty import interval
 
@@ -18,6 +18,8 @@ FEW = 20  # Readings that it takes to measure noise well enough to average it.
 STALE = 5  # Non-finite readings in a row after which the earlier ones say nothing about the present.
 ALPHA = 0.023  # For each end: two standard errors. It leaves half of 5% for noise that is not Gaussian.
 WANDER = 0.7  # The mean's error, as a share of the level's. Independent noise gives 0.43; slow noise needs more.
+LEVEL = 0.75  # The level's error, as a share of the noise about it: enough for noise that lasts ten steps.
+INDEPENDENCE = 1.3  # Roughness over noise, below which the noise is taken to persist. Gaussian noise has 2.
 ROUGHNESS = 5  # The error of one reading, in roughnesses. Ten times Gaussian noise's, to cover faded rare events.
 
 
@@ -54,38 +56,53 @@ def readings_of(state: DualState) -> tuple[History, Any]:
 
 
 def of_history(history: History, count: Any, chances: int = 1) -> Estimate:
-    """The interval for the recent mean, cut by that for the last two readings, which wins if they disagree.
+    """The interval that three spans agree on: the last fifth of the run, its last fortieth, and two readings.
 
-    Both widen with the number of `chances` that there are to be wrong.
+    All widen with the number of `chances` that there are to be wrong.
     """
-    z = -special.ndtri(ALPHA / chances)
-    effective = np.maximum(count, 1) * (2 * FIFTH - 1) / FIFTH**2  # Readings in a plain mean that is as precise.
-    # A sample that is short of rare events has too small a spread as well, so allow for some more of them.
-    unseen = 2 * z**2 * history.jump / effective
-    below, above = np.maximum(-unseen, 0), np.maximum(unseen, 0)
+    z, steps = -special.ndtri(ALPHA / chances), np.maximum(count, 1)
+    noise = np.sqrt(np.maximum(history.spread**2 - history.wander**2, 0))  # About the level.
+    persistence = np.maximum(_over(INDEPENDENCE * noise, history.roughness), 1)
 
+    def around(value: Any, error: Any, margin: Any, readings: Any) -> Estimate:
+        # A sample that is short of rare events has too small a spread as well, so allow for some more of them.
+        unseen = 2 * z**2 * history.jump / readings
+        return Estimate(value, error, value - margin + np.minimum(unseen, 0), value + margin + np.maximum(unseen, 0))
+
+    readings = steps * (2 * FIFTH - 1) / FIFTH**2  # In a plain mean that is as precise.
     # The less that averaging shrinks the noise, the fewer independent readings the wander itself rests on.
-    shrinkage = np.maximum(1 - history.wander / np.maximum(history.spread, np.finfo(float).tiny), ALPHA)
-    error = np.maximum(history.spread / np.sqrt(effective), WANDER * history.wander / shrinkage)
-    average = Estimate(history.mean, error, history.mean - z * error - below, history.mean + z * error + above)
-    average = average.only(count >= FEW)
+    shrinkage = np.maximum(1 - _over(history.wander, history.spread), ALPHA)
+    error = np.maximum(history.spread / np.sqrt(readings), WANDER * history.wander / shrinkage)
+    fifth = around(history.mean, error, z * error, readings).only(count >= FEW)
+
+    error = LEVEL * persistence * noise * (1 + FORTIETH / steps)
+    fortieth = around(history.level, error, z * error, readings * FIFTH / FORTIETH).only(count >= FEW)
 
     # Whatever independent noise is like, two readings in a row are k spreads out once in k⁴ at most.
-    by_spread = 2 * chances**0.25 * history.spread * (FEW / np.clip(count, 1, FEW))
-    by_roughness = ROUGHNESS * z**2 * history.roughness
-    previous = history.latest - history.change
-    present = Estimate(
-        history.latest,
-        np.minimum(history.spread, history.roughness),
-        np.minimum(history.latest, previous) - np.minimum(by_roughness, by_spread + below),
-        np.maximum(history.latest, previous) + np.minimum(by_roughness, by_spread + above),
+    margin = 2 * chances**0.25 * persistence * history.spread * np.maximum(FEW / steps, 1)
+    noisy, exact = around(0, 0, margin, readings), ROUGHNESS * z**2 * history.roughness
+    last_two = history.latest, history.latest - history.change
+    low, high = (
+        np.minimum(*last_two) - np.minimum(exact, -noisy.low),
+        np.maximum(*last_two) + np.minimum(exact, noisy.high),
     )
+    now = Estimate(history.latest, np.minimum(history.spread, history.roughness), low, high)
 
-    low, high = np.maximum(average.low, present.low), np.minimum(average.high, present.high)
-    has_moved = (low > high) | (abs(history.latest - np.clip(history.latest, average.low, average.high)) > by_roughness)
-    sharper = either(present.high - present.low <= average.high - average.low, present, average)
-    agreed = Estimate(np.clip(sharper.value, low, high), sharper.error, low, high)
-    return either(has_moved, present, agreed).only((count > 0) & (history.misses < STALE))
+    agreed = _cut(_cut(fifth, fortieth), now)
+    has_leapt = (history.latest - exact > agreed.high) | (history.latest + exact < agreed.low)
+    return either(has_leapt, now, agreed).only((count > 0) & (history.misses < STALE))
+
+
+def _cut(longer: Estimate, shorter: Estimate) -> Estimate:
+    """What both allow; or the shorter span alone, if it shows that the value has moved."""
+    low, high = np.maximum(longer.low, shorter.low), np.minimum(longer.high, shorter.high)
+    sharper = either(shorter.error <= longer.error, shorter, longer)
+    agree = (shorter.low <= longer.value) & (longer.value <= shorter.high)
+    return either(agree, Estimate(np.clip(sharper.value, low, high), sharper.error, low, high), shorter)
+
+
+def _over(numerator: Any, denominator: Any) -> Any:
+    return np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator > 0)
 
 
 def of_values(name: str, state: DualState, given: Any) -> Estimate:

@@ -20,7 +20,7 @@ OVERSHOOT = 600  # Likewise for a start from inside, where λ cannot begin until
 LEAD = 1 / (FIFTH + 1) - 1 / (FORTIETH + 1)  # The share of the run by which `level` is more recent than `mean`.
 CRAWL = 10  # A value that needs more than this many runs to reach its bound is not on its way there.
 DROWNING = 100  # Penalty over loss. At the optimum they are of one size.
-SPIKE = 30  # λ over its settled level. A transit to a new level overshoots by a few times at most.
+SPIKE = 30  # λ over its settled level. A transit to a new level overshoots by a few times.
 ONE_CLASS_STEPS = 30  # In so many batches of 32, a class of 1% goes unpredicted once in 15,000 runs.
 
 
@@ -113,8 +113,9 @@ def drowns_the_loss(run: Run) -> Any:
 
 
 def has_spiked(run: Run) -> Any:
-    """λ rose far above the level that it had settled at, and has since fallen far below that."""
-    return (run.summary.surge > SPIKE) & (SPIKE * run.multiplier.max() < run.summary.surge * run.summary.plateau)
+    """λ was once far above any level that it has settled at, and far above what it is now."""
+    usual = max(run.summary.plateau, run.multiplier.max())
+    return (run.summary.plateau > 0) & (run.summary.greatest_multiplier > SPIKE * usual)
 
 
 def ratchets(run: Run) -> Any:
@@ -175,8 +176,8 @@ TROUBLES: dict[Predicate, str] = {
         "loosen it, or set max_multiplier."
     ),
     has_spiked: (
-        "the multiplier spiked to {surge:,.0f} times its level and fell back, which can throw the model far inside the "
-        "bound. Look for outliers in the value; use greater batches, or set max_multiplier."
+        "the multiplier spiked to {spike:.3g} from about {plateau:.3g} and fell back, which can throw the model "
+        "far inside the bound. Look for outliers in the value; use greater batches, or set max_multiplier."
     ),
     ratchets: "the multiplier keeps rising, though no violation shows: relax=False ratchets on noise. Use relax=True.",
     is_never_updated: (
@@ -217,7 +218,8 @@ def _figures(run: Run, index: tuple[int, ...]) -> dict[str, Any]:
         "steps_to_go": run.runs_to_go[index] * int(run.state.clock.steps),
         "loss": run.summary.usual_loss,
         "greatest_loss": run.summary.greatest_loss,
-        "surge": run.summary.surge,
+        "spike": run.summary.greatest_multiplier,
+        "plateau": run.summary.plateau,
         "steps": int(run.state.clock.steps),
         "skipped": int(run.state.skipped),
         "unless_weak": "" if run.summary.greatest_loss else unless_weak,

@@ -118,6 +118,7 @@ def report(
 def _judge_dual(
     name: str, state: DualState, given: Any, tolerance: Any, alpha: float | None
 ) -> tuple[Verdict, Iterable[str]]:
+    state = jax.device_get(state)  # Once, rather than field by field.
     tolerance, names, notes = np.asarray(rule.tolerance_of(state, tolerance)), state.names, []
     evidence = recent = by_history(state, tolerance)
     if given is not None:

@@ -80,9 +80,9 @@ def by_values(state: DualState, estimate: Estimate, tolerance: Any) -> Evidence:
 def by_history(state: DualState, tolerance: Any) -> Evidence:
     history, count = estimates.readings_of(state)
     # To be feasible every element must pass, so they cannot be lucky one at a time; to be violated, they can.
-    estimate, wider = (estimates.of_history(history, count, chances) for chances in (1, sides_of(state)))
+    alone, among_all = (estimates.of_history(history, count, chances) for chances in (1, sides_of(state)))
+    estimate = either(_status(state, alone, tolerance) < UNKNOWN, alone, among_all)
     status = _status(state, estimate, tolerance)
-    unproven = (status == VIOLATED) & (_status(state, wider, tolerance) != VIOLATED)
     too_few = count < FEWEST
     in_turns = (status < UNKNOWN) & _outside_in_turns(state, history.latest, count > 0, tolerance)
     doubts = {
@@ -92,7 +92,7 @@ def by_history(state: DualState, tolerance: Any) -> Evidence:
         f"is inside on average, but on a typical step some element is outside. {MEASURE}": in_turns,
         "is within noise of its bound: from {low:.5g} to {high:.5g}. " + MEASURE: True,
     }
-    estimate, status = either(unproven, wider, estimate), np.where(unproven | too_few | in_turns, UNKNOWN, status)
+    status = np.where(too_few | in_turns, UNKNOWN, status)
     # Where there is no level to be noisy about, a reading that is outside counts as it stands.
     latest = estimates.exactly(history.latest)
     as_it_stands = (int(state.clock.steps) < FEWEST) | runs_away(state, history, count)

@@ -101,7 +101,7 @@ class Summary(NamedTuple):
         usual_multiplier: The mean |λ| over a tenth of the run.
         steady: Steps in a row on which |λ| was within a factor of two of that.
         plateau: The highest level at which |λ| has settled.
-        surge: The greatest ratio of |λ| to the plateau before it.
+        greatest_multiplier: The greatest |λ|.
         usual_loss: The mean |loss| over a fifth of the run; 0 if none is given.
         greatest_loss: The greatest |loss|.
         one_class: Steps in a row on which a rate's predictions were all of one class.
@@ -115,7 +115,7 @@ class Summary(NamedTuple):
     usual_multiplier: Array
     steady: Array
     plateau: Array
-    surge: Array
+    greatest_multiplier: Array
     usual_loss: Array
     greatest_loss: Array
     one_class: Array
@@ -143,7 +143,7 @@ class Summary(NamedTuple):
             usual_multiplier=usual,
             steady=steady,
             plateau=jnp.maximum(self.plateau, jnp.where(steady >= SETTLING, usual, 0)),
-            surge=jnp.maximum(self.surge, ratio(multiplier, self.plateau)),
+            greatest_multiplier=jnp.maximum(self.greatest_multiplier, multiplier),
             usual_loss=_toward(self.usual_loss, abs(loss), rate_of(FIFTH, count)),
             greatest_loss=jnp.maximum(self.greatest_loss, abs(loss)),
             one_class=jnp.where(one_class, plus(self.one_class, 1), 0),

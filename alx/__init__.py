@@ -7,6 +7,7 @@ from alx.diagnostics.reporting import Report, report
 from alx.diagnostics.scalars import metrics
 from alx.diagnostics.tracking import Best, init_best, keep_best
 from alx.diagnostics.verdicts import Verdict
+from alx.finishing import finish
 from alx.multipliers.bounds import at_least, at_most, between, equal_to, init
 from alx.multipliers.gradients import value_and_grad
 from alx.multipliers.measurement import Measurement
@@ -32,6 +33,7 @@ __all__ = [
     "between",
     "constrained",
     "equal_to",
+    "finish",
     "init",
     "init_best",
     "interval",

@@ -75,7 +75,8 @@ class _Beta(NamedTuple):
 
 def _margins(tally: Tally, alpha: float) -> tuple[Any, Any]:
     """How far below and above the value the ends are."""
-    factor, sums, _, s = jax.tree.map(lambda x: np.asarray(x, float)[..., 0], tallies.merged(tally, -1))
+    whole = tallies.merged(tally, -1)
+    factor, sums, s = jax.tree.map(lambda x: np.asarray(x, float)[..., 0], (whole.factor, whole.hard, whole.scatter))
     with np.errstate(divide="ignore", invalid="ignore"):  # In elements that are absent, and branches not taken.
         sums, s = jax.tree.map(lambda x, unit=s.unit: x / unit, (sums, s))
         return _reach(*_times(-factor, sums, s), alpha), _reach(*_times(factor, sums, s), alpha)

@@ -1,39 +1,42 @@
 """The Adult example over 20 seeds, with the constraint in three different units.
 
-Run from the repository's root: python -m benchmarks.adult_seeds
+Run from the repository's root: python -m benchmarks.adult_seeds [--seeds 20] [--scales 1 0.001 1000]
 """
 
+import argparse
 import functools
 
+import jax
 import numpy as np
 
 import alx
 from examples import adult, adult_data
 
 
-def measure_in_units(scale, *args):
-    loss, accuracy, values = adult.measure(*args)
-    gap = values["gap"]
-    return loss, accuracy, {"gap": gap.replace(value=scale * gap.value, surrogate=scale * gap.surrogate)}
+def terms_in_units(scale, params, data):
+    loss, values = adult.terms(params, data)
+    return loss, jax.tree.map(lambda x: scale * x, values)
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--scales", type=float, nargs="+", default=[1.0, 1e-3, 1e3])
+    args = parser.parse_args()
     training, test = adult_data.load()
     print("| Constraint times | Seeds that pass | Worst training gap | Test accuracy | Held-out gap |")
-    for scale in (1.0, 1e-3, 1e3):
+    for scale in args.scales:
         duals = {"gap": alx.between(-adult.BOUND * scale, adult.BOUND * scale)}
-        measure, rows = functools.partial(measure_in_units, scale), []
-        for seed in range(20):
-            params = adult.train(training, duals, seed, measure, log=lambda line: None)[0].params
-            (_, _, trained), (_, accuracy, held_out) = (
-                adult.measure(params, training),
-                adult.measure(params, test),
-            )
-            rows.append((abs(trained["gap"].value), accuracy, held_out["gap"].value))
+        terms, rows = functools.partial(terms_in_units, scale), []
+        for seed in range(args.seeds):
+            params, last, _ = adult.train(training, duals, seed, terms)
+            params, _ = alx.finish(params, lambda *a, f=terms: f(*a)[1], last, batches=[training], progress=False)
+            trained, held_out = (adult.terms(params, data)[1]["gap"].value for data in (training, test))
+            rows.append((abs(trained), adult.accuracy(params, test), held_out))
         gap, accuracy, held_out = np.array(rows).T
         passes = np.sum((gap <= adult.BOUND) & (accuracy >= 0.835))
         ranges = " | ".join(f"{column.min():.4f} to {column.max():.4f}" for column in (accuracy, held_out))
-        print(f"| {scale:g} | {passes} of 20 | {gap.max():.5f} | {ranges} |", flush=True)
+        print(f"| {scale:g} | {passes} of {args.seeds} | {gap.max():.5f} | {ranges} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ SECTIONS = {
     "Rates": (alx.rates, " ".join(name for name in alx.rates.__all__ if name != "recall")),
     "Uncertainty": (alx, "mean interval"),
     "Projection": (alx, "projected project_gradient ProjectionState"),
-    "Results": (alx, "report Report Verdict metrics plot init_best keep_best Best"),
+    "Results": (alx, "finish report Report Verdict metrics plot init_best keep_best Best"),
     "Checkpoints": (alx, "migrate"),
 }
 

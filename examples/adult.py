@@ -4,18 +4,16 @@ It runs data-parallel over the local devices. Run from the repository's root: py
 """
 
 import argparse
-import functools
 
 import flax.linen as nn
 import jax
 import numpy as np
 import optax
-from jax import lax
 
 import alx
 from examples import adult_data
 
-BOUND, STEPS, BATCH, CHECK_EVERY = 0.02, 3000, 256, 25
+BOUND, STEPS, BATCH = 0.02, 3000, 256
 
 
 class MLP(nn.Module):
@@ -28,56 +26,35 @@ model = MLP()
 tx = optax.adam(optax.cosine_decay_schedule(1e-3, STEPS, alpha=0.1))
 
 
-def measure(params, data, axis_name=None):
-    """The loss, the accuracy, and the men's positive rate less the women's."""
+def terms(params, data):
+    """The loss, and the men's positive rate less the women's."""
     logits = model.apply(params, data.features)
     loss = optax.sigmoid_binary_cross_entropy(logits, data.label).mean()
-    gap = alx.rates.demographic_parity(logits, data.male, axis_name=axis_name)
-    return loss, ((logits > 0) == data.label).mean(), {"gap": gap}
+    return loss, {"gap": alx.rates.demographic_parity(logits, data.male)}
 
 
-def train_step(state, batch, measure):
-    params, opt_state, duals = state
+def train(data, duals, seed, terms=terms):
+    """The last parameters and duals, and the metrics of every step."""
 
-    def objective(params):
-        loss, _, values = measure(params, batch, "devices")
-        penalty, violations = alx.penalty(duals, values, axis_name="devices")
-        return lax.pmean(loss, "devices") + penalty, (loss, violations)
+    def run(rows, data, params, duals):
+        def step(state, rows):
+            params, opt_state, duals = state
+            batch = jax.tree.map(lambda column: column[rows], data)
+            _, grads, duals = alx.value_and_grad(terms, axis_name="devices")(params, duals, batch)
+            updates, opt_state = tx.update(grads, opt_state, params)
+            return (optax.apply_updates(params, updates), opt_state, duals), alx.metrics(duals)
 
-    grads, (loss, violations) = jax.grad(objective, has_aux=True)(params)
-    updates, opt_state = tx.update(lax.pmean(grads, "devices"), opt_state, params)
-    duals, _ = alx.observe(duals, violations, loss=loss, axis_name="devices")
-    return (optax.apply_updates(params, updates), opt_state, duals), alx.metrics(duals)
+        (params, _, duals), history = jax.lax.scan(step, (params, tx.init(params), duals), rows)
+        return params, duals, history
 
-
-@functools.cache
-def compiled(measure):
-    steps = functools.partial(lax.scan, functools.partial(train_step, measure=measure))
-
-    def check(best, params, duals, data):
-        loss, _, values = measure(params, data)
-        return alx.keep_best(best, params, loss, duals, values)
-
-    return jax.pmap(steps, "devices"), jax.jit(check)
+    devices, params = jax.local_device_count(), model.init(jax.random.key(seed), data.features[:1])
+    rows = np.random.default_rng(seed).integers(len(data.label), size=(STEPS, devices, -(-BATCH // devices)))
+    replicas = jax.pmap(run, "devices", in_axes=(1, None, None, None))(rows, data, params, duals)
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[0], replicas)
 
 
-def train(data, duals, seed, measure=measure, log=print):
-    """The best model whose gap on all of `data` is within bounds, the last duals, and the metrics."""
-    steps, check = compiled(measure)
-    devices, random = jax.local_device_count(), np.random.default_rng(seed)
-    params = model.init(jax.random.key(seed), data.features[:1])
-    best, history, on_device = alx.init_best(params), [], jax.device_put(data)
-    state = jax.tree.map(lambda leaf: np.stack([leaf] * devices), (params, tx.init(params), duals))
-    for step in range(CHECK_EVERY, STEPS + 1, CHECK_EVERY):
-        rows = random.integers(len(data.label), size=(CHECK_EVERY, devices, -(-BATCH // devices))).swapaxes(0, 1)
-        state, metrics = steps(state, adult_data.Data(*(column[rows] for column in data)))
-        (params, _, duals), metrics = jax.tree.map(lambda leaf: np.asarray(leaf)[0], (state, metrics))
-        best = check(best, params, duals, on_device)
-        history.append(metrics)
-        if step % 500 == 0:
-            gap, multiplier = metrics["gap/value"].mean(), metrics["gap/multiplier"][-1]
-            log(f"  step {step:4}  gap in recent batches {gap:6.3f}  multiplier {multiplier:.3f}")
-    return best, duals, jax.tree.map(lambda *chunks: np.concatenate(chunks), *history)
+def accuracy(params, data):
+    return 1 - alx.rates.error_rate(model.apply(params, data.features), data.label).value
 
 
 def main():
@@ -86,17 +63,18 @@ def main():
     parser.add_argument("--plot", default="adult.png", help="where to save the plot")
     args = parser.parse_args()
     training, test = adult_data.load()
-    table = [f"{'':14} test accuracy  training gap  held-out gap"]
-    # No gap exceeds 1, so the first run is unconstrained.
-    for name, bound in (("unconstrained", 1.0), ("constrained", BOUND)):
-        print(f"Training {name} on {jax.local_device_count()} device(s)")
-        best, duals, history = train(training, {"gap": alx.between(-bound, bound)}, args.seed)
-        (_, _, values), (_, accuracy, held_out) = measure(best.params, training), measure(best.params, test)
-        table.append(f"{name:14} {accuracy:13.4f}  {values['gap'].value:12.4f}  {held_out['gap'].value:12.4f}")
-    print(f"\nThe constrained model, on the whole training set:\n{alx.report(duals, values)}\n")
-    print("\n".join(table))
+    print(f"Training on {jax.local_device_count()} device(s)")
+    free, _, _ = train(training, {"gap": alx.between(-1, 1)}, args.seed)  # No gap exceeds 1.
+    print(f"Unconstrained: test accuracy {accuracy(free, test):.4f}, gap {terms(free, test)[1]['gap'].value:.4f}")
+    params, duals, history = train(training, {"gap": alx.between(-BOUND, BOUND)}, args.seed)
     alx.plot(history).savefig(args.plot)
-    print(f"\nSaved {args.plot}")
+    print(f"Constrained: test accuracy {accuracy(params, test):.4f}; saved {args.plot}\n")
+
+    params, report = alx.finish(params, lambda p: terms(p, training)[1], duals)
+    print(f"On the training set:\n{report}\nTest accuracy {accuracy(params, test):.4f}\n")
+    # The gap does not read the labels, so the test accuracy is still that of unseen labels.
+    params, report = alx.finish(params, lambda p: terms(p, test)[1], duals, confidence=0.95)
+    print(f"On new data, with 95% confidence:\n{report}\nTest accuracy {accuracy(params, test):.4f}")
 
 
 if __name__ == "__main__":

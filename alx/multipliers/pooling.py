@@ -47,7 +47,7 @@ def _bare(measured: Measurement) -> Measurement:
 def _share(measured: Measurement, axis_name: AxisName) -> Measurement:
     """What this replica adds to the total."""
     if measured.tally is not None:
-        tally = tallies.merged(vouched(measured)._replace(scatter=None), -1)
+        tally = tallies.merged(vouched(measured)._replace(sharp=None, scatter=None), -1)
         return Measurement(None, tally=tally._replace(factor=None), predicted=measured.predicted)
     measured = _bare(measured)
     if measured.index is not None:

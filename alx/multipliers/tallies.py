@@ -45,6 +45,7 @@ class Tally(NamedTuple):
     factor: Any
     hard: Sums
     soft: Sums | None
+    sharp: Sums | None  # Of a rate: a second surrogate, with nearly the slope of the hard value, for `finish`.
     scatter: Scatter | None
 
 
@@ -83,9 +84,9 @@ def merged(tally: Tally, axis: int) -> Tally:
     def greatest(x: Array) -> Array:
         return x.max(axis, keepdims=True)
 
-    hard, soft = jax.tree.map(total, (tally.hard, tally.soft))
+    hard, soft, sharp = jax.tree.map(total, (tally.hard, tally.soft, tally.sharp))
     if tally.scatter is None:
-        return Tally(greatest(tally.factor), hard, soft, None)
+        return Tally(greatest(tally.factor), hard, soft, sharp, None)
     s, present = tally.scatter, tally.hard.weight > 0
     share = ratio(s.squares, total(s.squares))
     centre = total(share * s.centre)
@@ -97,7 +98,7 @@ def merged(tally: Tally, axis: int) -> Tally:
         *extremes(s.least, s.greatest, present, axis),
         *map(greatest, (s.floor, s.ceiling, s.unit)),
     )
-    return Tally(greatest(tally.factor), hard, soft, scatter)
+    return Tally(greatest(tally.factor), hard, soft, sharp, scatter)
 
 
 def extremes(low: Array, high: Array, present: Array, axis: int) -> tuple[Array, Array]:

@@ -15,6 +15,8 @@ from alx.multipliers.measurement import Measurement
 from alx.rates.means import Scores, measured
 from alx.rates.rows import RowOptions, categories, rows
 
+NEAR = 1 / 8  # A logit within this of the best is about to overtake it: for two classes, a chance of 47 to 53%.
+
 
 class Options(RowOptions, total=False):
     positive_class: int | None
@@ -143,13 +145,13 @@ def _rate(
         options["num_groups"] = options.get("num_groups") or classes
         options["names"] = [f"class {i}" for i in range(options["num_groups"] or 0)]
     batch = rows(len(logits), groups, **options)
-    hard, soft, valid = _predictions(logits, batch.present)
+    chances, valid = _predictions(logits, batch.present)
     labels = None
     for name, given in truth.items():
         labels, known = categories(name, given, classes, batch.present)
         valid &= known
-    hard_scores, soft_scores = (event(_Events(chances, labels, positive_class)) for chances in (hard, soft))
-    return measured(batch, hard_scores, soft_scores, valid, predicted=hard.sum(0))
+    scores = [event(_Events(each, labels, positive_class)) for each in chances]
+    return measured(batch, scores, valid, predicted=chances[0].sum(0))
 
 
 def _logits(given: Any) -> Array:
@@ -164,12 +166,19 @@ def _logits(given: Any) -> Array:
 
 
 @jax.jit
-def _predictions(logits: Array, present: Array) -> tuple[Array, Array, Array]:
-    """Each row's hard and soft chance of each class, and whether its logits are sound. A class may be at −∞."""
+def _predictions(logits: Array, present: Array) -> tuple[tuple[Array, Array, Array], Array]:
+    """Each row's hard, soft and sharp chance of each class, and whether its logits are sound. A class may be at −∞.
+
+    A model trained against the softmax can pile rows just short of the threshold, where that no longer moves as the
+    count does. The sharp chance sees mostly the rows that are about to change sides. Its tails fall only as 1/logit,
+    so a small group, which may have no such row, still has a gradient.
+    """
     logits = jnp.where(present[:, None], logits, 0)
+    valid = jnp.isfinite(logits.max(1))
     if logits.shape[1] == 1:
-        best, soft = (logits[:, 0] > 0).astype(int), jax.nn.sigmoid(jnp.concatenate([-logits, logits], 1))
-    else:
-        best, soft = logits.argmax(1), jax.nn.softmax(logits, 1)
-    hard = (best[:, None] == jnp.arange(soft.shape[1], dtype=best.dtype)[None]) & present[:, None]
-    return hard.astype(soft.dtype), soft, jnp.isfinite(logits.max(1))
+        logits = jnp.concatenate([jnp.zeros_like(logits), logits], 1)
+    best = logits.argmax(1)
+    hard = best[:, None] == jnp.arange(logits.shape[1], dtype=best.dtype)[None]
+    behind = logits - jnp.where(hard, logits, 0).sum(1, keepdims=True)
+    soft, sharp = jax.nn.softmax(logits, 1), jax.nn.softmax(jnp.arcsinh(behind / NEAR), 1)
+    return ((hard & present[:, None]).astype(soft.dtype), soft, sharp), valid

@@ -1,6 +1,7 @@
 """Means over rows, by group. Every rate is one."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Unpack
 
 import jax
@@ -61,16 +62,16 @@ def mean(
     soft = (
         None if surrogate is None else Scores(column("surrogate", _checks.floats("surrogate", surrogate), len(values)))
     )
-    return measured(batch, Scores(values), soft, valid, limits)
+    return measured(batch, (Scores(values), soft, None), valid, limits)
 
 
 def measured(
-    batch: Rows, hard: Scores, soft: Scores | None, valid: Any, limits: Any = (0.0, 1.0), predicted: Any = None
+    batch: Rows, scores: Sequence[Any], valid: Any, limits: Any = (0.0, 1.0), predicted: Any = None
 ) -> Measurement:
-    """The mean of `hard` over the rows of each group. It is NaN unless every row that is present is `valid`."""
+    """The means of the hard, soft and sharp `scores` in each group; NaN unless every row that is present is `valid`."""
     sound = (batch.valid & (valid | ~batch.present)).all()
     count = None if batch.names is None else len(batch.names)
-    tally = _tally(hard, soft, batch.weights, batch.groups, sound, limits, count)
+    tally = _tally(scores, batch.weights, batch.groups, sound, limits, count)
     if batch.axis_name is not None:
         own = jax.tree.map(lambda x: _replicas.in_own_slot(x[None], batch.axis_name), tally)
         every, predicted = _replicas.total((own, predicted), batch.axis_name)
@@ -79,9 +80,7 @@ def measured(
 
 
 @functools.partial(jax.jit, static_argnames="count")
-def _tally(
-    hard: Scores, soft: Scores | None, weights: Array, groups: Any, sound: Array, limits: Any, count: int | None
-) -> Tally:
+def _tally(scores: Sequence[Any], weights: Array, groups: Any, sound: Array, limits: Any, count: int | None) -> Tally:
     steers = jnp.arange(len(weights), dtype=jnp.uint32) * np.uint32(GOLDEN) < np.uint32(STEERING_SHARE * 2**32)
     members = jnp.stack([steers, ~steers])[None] & (weights != 0)[None, None]
     if count is not None:
@@ -95,6 +94,7 @@ def _tally(
         # Bad input has to show as a NaN value, not as an absence.
         return Sums(jnp.where(sound, w.sum(-1), 1), (w * cells(scores.values)).sum(-1) * jnp.where(sound, 1, jnp.nan))
 
+    hard, soft, sharp = scores
     w, x = lax.stop_gradient((cells(weights) * cells(hard.among), cells(hard.values)))
     squares, one = (w**2).sum(-1), jnp.ones(members.shape[:-1], weights.dtype)
     centre = ratio((w**2 * x).sum(-1), squares)
@@ -102,4 +102,4 @@ def _tally(
     least, greatest = (end[..., 0] for end in tallies.extremes(x, x, w > 0, -1))
     heaviest = w.max(-1, initial=0)
     scatter = Scatter(squares, centre, spread, heaviest, least, greatest, limits[0] * one, limits[1] * one, one)
-    return Tally(one, sums(hard), None if soft is None else sums(soft), scatter)
+    return Tally(one, sums(hard), None if soft is None else sums(soft), None if sharp is None else sums(sharp), scatter)

@@ -17,7 +17,7 @@ def in_alx():
         params, opt_state, duals = state
 
         def objective(params):
-            loss, _, values = adult.measure(params, batch)
+            loss, values = adult.terms(params, batch)
             penalty, violations = alx.penalty(duals, values)
             return loss + penalty, (loss, violations)
 
@@ -53,7 +53,7 @@ class Parity(cooper.ConstrainedMinimizationProblem):
 class InCooper:
     def __init__(self):
         torch.set_num_threads(1)
-        features, label, male = (torch.tensor(column, dtype=torch.float32) for column in BATCH)
+        features, label, male = (torch.tensor(column, dtype=torch.float32) for column in BATCH[:3])
         model = torch.nn.Sequential(torch.nn.Linear(features.shape[1], 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
         self.inputs, problem = {"model": model, "features": features, "label": label, "male": male}, Parity()
         self.optimizer = cooper.optim.SimultaneousOptimizer(

@@ -17,10 +17,12 @@ def test_adult_meets_the_bound():
         16281,
         3846,
     )
-    best, _, _ = adult.train(training, {"gap": alx.between(-0.02, 0.02)}, seed=0, log=lambda line: None)
-    positive = np.asarray(adult.model.apply(best.params, training.features)) > 0
-    assert best.feasible and abs(positive[training.male].mean() - positive[~training.male].mean()) <= 0.02
-    assert adult.measure(best.params, test)[1] >= 0.835
+    params, duals, _ = adult.train(training, {"gap": alx.between(-0.02, 0.02)}, seed=0)
+    for data, confidence in ((training, None), (test, 0.95)):
+        params, report = alx.finish(params, lambda *args: adult.terms(*args)[1], duals, confidence, batches=[data])
+        positive = np.asarray(adult.model.apply(params, data.features)) > 0
+        assert report.feasible and abs(positive[data.male].mean() - positive[~data.male].mean()) <= 0.02
+        assert adult.accuracy(params, test) >= 0.835
 
 
 def test_the_peak_is_a_true_maximum_and_matches_scipy(capsys):

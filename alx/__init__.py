@@ -15,6 +15,7 @@ from alx.multipliers.observation import observe
 from alx.multipliers.penalties import penalty
 from alx.multipliers.state import DualState
 from alx.multipliers.wrapper import ConstrainedState, constrained
+from alx.projection.layer import Outcome, project
 from alx.projection.state import ProjectionState
 from alx.projection.transformations import project_gradient, projected
 from alx.rates.means import mean
@@ -25,6 +26,7 @@ __all__ = [
     "ConstrainedState",
     "DualState",
     "Measurement",
+    "Outcome",
     "ProjectionState",
     "Report",
     "Verdict",
@@ -45,6 +47,7 @@ __all__ = [
     "observe",
     "penalty",
     "plot",
+    "project",
     "project_gradient",
     "projected",
     "rates",

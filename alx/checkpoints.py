@@ -1,4 +1,4 @@
-"""How a dual state is saved with `flax.serialization`, and how checkpoints of earlier formats open."""
+"""How a state is saved with `flax.serialization`, and how checkpoints of earlier formats open."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from alx._trees import PyTree
 from alx.methods.protocol import Method
 from alx.methods.self_tuning import Auto
 from alx.multipliers.history import History, Summary
@@ -16,6 +15,7 @@ from alx.multipliers.sides import least_side, side_multipliers, value_of
 from alx.multipliers.state import FORMAT, DualState, Rows, Shared, first_memory, parts_of, with_parts
 from alx.multipliers.sums import Sum
 from alx.multipliers.window import Clock, Window
+from alx.projection.state import ProjectionState
 
 T = TypeVar("T")
 Saved = dict[str, Any]
@@ -27,6 +27,10 @@ _LEDGER_1 = (
     *("past_mean", "past_size", "past_multiplier"),
 )
 _CLOCK_1 = ("examples", "examples_low", "steps", "skipped")
+_PROJECTION_1 = (
+    *("residual", "steps", "skipped", "unconverged", "binding", "unmet", "altered", "step_length", "fingerprint"),
+    "inner_state",
+)
 _AUTO_1 = (
     *("integral", "gain", "typical", "age", "first_loss", "peak", "size", "bias", "fast_mean", "fast_lagged"),
     *("slow_mean", "slow_lagged", "loss_mean", "loss_lagged", "side"),
@@ -43,14 +47,19 @@ def migrate(restore: Callable[[Any], Any], like: T) -> T:
         like: A pytree like the one that was saved, with its states built by the same calls.
     """
 
-    def each_state(function: Callable[..., Any], *trees: PyTree) -> PyTree:
-        def convert(node: Any, *others: Any) -> Any:
-            return function(node, *others) if isinstance(node, DualState) else (node, *others)[-1]
+    def is_state(node: Any) -> bool:
+        return isinstance(node, DualState | ProjectionState)
 
-        return jax.tree.map(convert, like, *trees, is_leaf=lambda node: isinstance(node, DualState))
+    def template(node: Any) -> Any:
+        if isinstance(node, ProjectionState):
+            fields = {name: getattr(node, name) for name in _PROJECTION_1}
+            return jax.tree.map(template, fields, is_leaf=is_state)
+        return _template_of_format_1(node) if isinstance(node, DualState) else node
 
-    saved = restore(each_state(_template_of_format_1))
-    return each_state(lambda state, old: _restored(state, serialization.to_state_dict(old)), saved)
+    def restored(node: Any, old: Any) -> Any:
+        return serialization.from_state_dict(node, serialization.to_state_dict(old)) if is_state(node) else old
+
+    return jax.tree.map(restored, like, restore(jax.tree.map(template, like, is_leaf=is_state)), is_leaf=is_state)
 
 
 def _saved(state: DualState) -> Saved:
@@ -159,4 +168,21 @@ def _fields(names: tuple[str, ...], packed: Any) -> Saved:
     return dict(zip(names, jnp.unstack(jnp.asarray(packed), axis=-1), strict=True))
 
 
+def _saved_projection(state: ProjectionState) -> Saved:
+    return serialization.to_state_dict(vars(state))
+
+
+def _restored_projection(like: ProjectionState, saved: Saved) -> ProjectionState:
+    """Format 1 had no count of kinks, and one residual and status for all the constraints."""
+    if set(saved) == set(_PROJECTION_1):
+        status = jnp.where(saved["unmet"] > 0, 2, saved["binding"].astype(jnp.int32))
+        roster = like.roster._replace(
+            residuals=jnp.full_like(like.roster.residuals, saved["residual"][..., None]),
+            statuses=jnp.full_like(like.roster.statuses, status[..., None]),
+        )
+        saved = saved | serialization.to_state_dict({"kinked": jnp.zeros_like(like.kinked), "roster": roster})
+    return ProjectionState(**serialization.from_state_dict(vars(like), saved))
+
+
 serialization.register_serialization_state(DualState, _saved, _restored)
+serialization.register_serialization_state(ProjectionState, _saved_projection, _restored_projection, override=True)

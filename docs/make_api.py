@@ -14,7 +14,7 @@ SECTIONS = {
     "Methods": (alx.methods, "auto phr lagrangian pid rectified Method Feedback"),
     "Rates": (alx.rates, " ".join(name for name in alx.rates.__all__ if name != "recall")),
     "Uncertainty": (alx, "mean interval"),
-    "Projection": (alx, "projected project_gradient ProjectionState"),
+    "Projection": (alx, "projected project project_gradient Outcome ProjectionState"),
     "Results": (alx, "finish report Report Verdict metrics plot init_best keep_best Best"),
     "Checkpoints": (alx, "migrate"),
 }

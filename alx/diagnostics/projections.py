@@ -7,16 +7,24 @@ import numpy as np
 
 from alx.diagnostics.findings import skipped_steps
 from alx.diagnostics.verdicts import Verdict
+from alx.projection.roster import Entry
 from alx.projection.state import ProjectionState
 
 
-def judge_projection(state: ProjectionState, tolerance: Any) -> Verdict:
-    residual = float(np.max(state.residual))
+def judge_projection(name: str, state: ProjectionState, tolerance: Any) -> dict[str, Verdict]:
+    """A verdict for each named constraint, under the projection's own name."""
     # The residual is that of where the step should have ended, so it says nothing if steps are altered.
-    if not np.any(state.steps) or is_altered(state) or np.max(state.skipped) > np.max(state.steps):
-        return Verdict("unknown", np.nan, np.nan, "== 0")
-    violated = np.any(state.unmet) if tolerance is None else residual > tolerance
-    return Verdict("violated" if violated else "binding" if np.any(state.binding) else "slack", residual, 0.0, "== 0")
+    known = np.any(state.steps) and not is_altered(state) and np.max(state.skipped) <= np.max(state.steps)
+
+    def verdict(entry: Entry) -> Verdict:
+        if not known:
+            return Verdict("unknown", np.nan, np.nan, entry.bound)
+        status: Any = entry.status
+        if tolerance is not None:
+            status = "violated" if entry.residual > tolerance else "slack" if status == "slack" else "binding"
+        return Verdict(status, entry.residual, 0.0, entry.bound)
+
+    return {f"{name}/{entry.name}" if entry.name else name: verdict(entry) for entry in state.roster.entries()}
 
 
 def is_altered(state: ProjectionState) -> bool:
@@ -24,7 +32,12 @@ def is_altered(state: ProjectionState) -> bool:
     return bool(np.max(state.altered) >= max(3, 0.05 * np.max(state.steps)))
 
 
-def projection_findings(state: ProjectionState, verdict: Verdict) -> Iterator[str]:
+def is_kinked(state: ProjectionState) -> bool:
+    """Whether the run stays at a kink. Crossing one on the way does no harm."""
+    return bool(np.max(state.kinked) >= max(10, 0.05 * np.max(state.steps)))
+
+
+def projection_findings(state: ProjectionState, verdicts: dict[str, Verdict]) -> Iterator[str]:
     yield from skipped_steps(state.skipped)
     if is_altered(state):
         yield (
@@ -33,7 +46,15 @@ def projection_findings(state: ProjectionState, verdict: Verdict) -> Iterator[st
         )
     if count := np.max(state.unconverged):
         yield f"the solve did not converge on {count} steps. Raise max_iterations, or drop near-duplicate constraints."
-    if verdict.status == "violated" and (count := np.max(state.unmet)) >= 5:
+    if is_kinked(state):
+        yield (
+            f"the constraint bent sharply within {np.max(state.kinked)} steps, as at a kink of abs, max, or an L1 or "
+            "spectral norm, and there the run stops short of its optimum. For an L1 ball, use "
+            "optax.projections.projection_l1_ball after each step; for a spectral norm, clip the singular values; "
+            "for max or abs, return each piece as an inequality; or use a multiplier. If the constraint is smooth, "
+            "lower the learning rate."
+        )
+    if any(verdict.status == "violated" for verdict in verdicts.values()) and (count := np.max(state.unmet)) >= 5:
         remedy = "The constraints may be contradictory, or have no gradient here: check that they can all be met."
         if not np.any(state.fingerprint):
             remedy = "project_gradient never corrects the residual: use projected."

@@ -109,8 +109,8 @@ def report(
         elif isinstance(state, ConstrainedState):
             found = findings.skipped_steps(state.skipped)
         else:
-            verdicts[name] = judge_projection(state, tolerances[name])
-            found = projection_findings(state, verdicts[name])
+            verdicts |= (rows := judge_projection(name, state, tolerances[name]))
+            found = projection_findings(state, rows)
         notes += [f"{name}: {finding}" for finding in found]
     return Report(verdicts, tuple(notes))
 

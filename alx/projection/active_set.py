@@ -24,22 +24,30 @@ def has_inequalities(linear: Linearization) -> bool:
     return any(np.any(part) for part in linear.is_inequality.parts)
 
 
-def violated(linear: Linearization, rows: Vector) -> Vector:
-    """The rows' values, with 0 for an inequality that holds."""
-    return where((rows < 0) & linear.is_inequality, 0, rows)
+def violated(linear: Linearization, rows: Vector, held: Vector | None = None) -> Vector:
+    """The rows' values, with 0 for an inequality that holds, unless it is `held` as an equality."""
+    inside = (rows < 0) & linear.is_inequality
+    return where(inside if held is None else inside & ~held, 0, rows)
 
 
 def nearest(
-    linear: Linearization, target: Vector | None, offset: Vector, damping: Array | float = 0.0
+    linear: Linearization,
+    target: Vector | None,
+    offset: Vector,
+    damping: Array | float = 0.0,
+    held: Vector | None = None,
+    guess: Vector | None = None,
 ) -> tuple[Solution, Vector | None]:
-    """Move `target` the least way to J·step + offset = 0, or ≤ 0 on inequalities; also which rows bind.
+    """Move `target` the least way to J·step + offset = 0, or ≤ 0 on inequalities not `held`; also which rows bind.
 
     This is non-negative least squares on the multipliers, by the active-set method of Lawson and Hanson,
     taking in every broken row at once. If the rows contradict each other it leaves the least violation.
+    `guess` is at the multipliers: the search starts from the rows where it is positive, if there are any.
     """
     if not has_inequalities(linear):
-        return linear.solve(None, target, offset, damping), None
+        return linear.solve(None, target, offset, damping, guess), None
     equality = each(lambda flag, row: jnp.zeros_like(row, bool) | np.logical_not(flag), linear.is_inequality, offset)
+    equality = equality if held is None else equality | held
     start = offset if target is None else linear.apply(target) + offset
 
     def revise(search: Search) -> Search:
@@ -55,10 +63,11 @@ def nearest(
         last_settled = where(settled, search.working, search.settled)
         return Search(solution, working, last_settled, multipliers, done, search.iteration + 1)
 
-    working = equality | (start > 0)
+    guess = offset.zeros() if guess is None else where(equality | (guess > 0), guess, 0)
+    working = equality | where((abs(guess) > 0).any(), guess > 0, start > 0)
     done = ~working.any()
     blank = Solution(linear.origin, offset.zeros(), offset.zeros(), done)
-    search = Search(blank, working, ~working, offset.zeros(), done, jnp.zeros((), jnp.int32))
+    search = Search(blank, working, ~working, guess, done, jnp.zeros((), jnp.int32))
     rounds = 20 + 4 * offset.size if linear.exact else 50
     search = lax.while_loop(lambda search: ~search.done & (search.iteration < rounds), revise, search)
     return search.solution._replace(converged=search.solution.converged & search.done), search.working

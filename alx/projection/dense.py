@@ -36,6 +36,12 @@ class Dense:
     def rows(self, residuals: Vector) -> Vector:
         return Vector([_flat(residuals)])
 
+    def split(self, rows: Vector) -> Vector:
+        ends = list(itertools.accumulate(part.size for part in self.residuals.parts))
+        return each(
+            lambda flat, like: flat.reshape(like.shape), Vector(jnp.split(rows.parts[0], ends[:-1])), self.residuals
+        )
+
     def coordinates(self, step: Vector) -> Vector:
         return Vector([_overlaps(self.basis, step)])
 
@@ -44,6 +50,9 @@ class Dense:
 
     def apply(self, coordinates: Vector) -> Vector:
         return Vector([self.matrix @ coordinates.parts[0]])
+
+    def transpose(self, rows: Vector) -> Vector:
+        return Vector([rows.parts[0] @ self.matrix])
 
     def solve(
         self,

@@ -1,17 +1,29 @@
 """The linear projections of a step: of the gradient before the optimizer, and of its update after."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
 
 from alx._numerics import ratio
-from alx.projection.active_set import has_inequalities, nearest
+from alx.projection.active_set import nearest
 from alx.projection.dense import Dense
-from alx.projection.linear import FAR, Linearization
+from alx.projection.linear import FAR, Linearization, Solution
 from alx.projection.matrix_free import MatrixFree
 from alx.projection.problem import Problem
 from alx.projection.vectors import Vector, each, where
 
 MAX_ITERATIONS = 500  # Of one matrix-free solve.
+# The share of the room to a boundary that a step leaves. A loss with a logarithm is steep there, and one gradient
+# from the very edge would stall Adam for good.
+KEPT_ROOM = 0.1
+
+
+class Aim(NamedTuple):
+    """Where a step should end, for each row."""
+
+    held: Vector  # Whether to end at exactly `room` inside the boundary, rather than at least that far.
+    room: Vector
 
 
 def linearize(problem: Problem, max_iterations: int) -> Linearization:
@@ -40,25 +52,23 @@ def slack(linear: Linearization) -> Vector:
     return where((distance < 0) & linear.is_inequality, -distance, 0)
 
 
-def blocked_descent(linear: Linearization, gradient: Vector, reach: Array) -> tuple[Vector, Array]:
-    """The part of −gradient that the constraints block, and whether the solves converged.
+def blocking(linear: Linearization, descent: Vector, reach: Array | float) -> tuple[Solution, Vector | None]:
+    """The change that leaves of `descent` what the constraints allow, and the rows that block it.
 
-    An inequality blocks if it is broken, or if a step of length `reach` down the gradient would end on it.
+    An inequality can block if it is broken, or if its boundary is within `reach`.
     """
-    descent, zero = linear.coordinates(-gradient), linear.inverse_norms.zeros()
-    working, converged = None, jnp.array(True)
-    if has_inequalities(linear):
-        room = slack(linear)
-        room = where(room > 0, each(jnp.minimum, room * (gradient.norm() / reach), FAR), 0)
-        search, working = nearest(linear, descent, where(room > 0, -room, 0))
-        converged = search.converged
-    solution = linear.solve(working, descent, zero, 0.0)
-    return linear.step(-solution.change), converged & solution.converged
+    offset = where(slack(linear) > reach, -FAR, linear.inverse_norms.zeros())
+    return nearest(linear, linear.coordinates(descent), offset)
 
 
-def margin(step: Vector) -> Array:
-    """How far inside an inequality a step aims: its own rounding error, so that x ≥ 0 does not end at −1e-9."""
-    return 32 * float(jnp.finfo(step.dtype).eps) * abs(step).max()
+def on_boundary(linear: Linearization, rows: Vector, reach: Array) -> Vector:
+    """`rows` without those broken by more than `reach`. Held as an equality, one could stand in the way of another."""
+    return rows & ~(distances(linear, linear.residuals) > reach)
+
+
+def margin(linear: Linearization, size: Array) -> Array:
+    """How far inside an inequality a step aims: its own error, so that x ≥ 0 does not end at −1e-9."""
+    return max(32 * float(jnp.finfo(size.dtype).eps), linear.precision) * size
 
 
 def effective_rate(force: Vector, response: Vector) -> Array:
@@ -68,8 +78,10 @@ def effective_rate(force: Vector, response: Vector) -> Array:
     return ratio(weight.sum(), weight.dot(slowness))
 
 
-def allowed_step(linear: Linearization, step: Vector) -> tuple[Vector, Array]:
-    """The nearest step that, to first order, adds to no violation and crosses no boundary."""
-    offset = where(linear.is_inequality, -slack(linear) + margin(step), 0)
-    solution, _ = nearest(linear, linear.coordinates(step), offset)
-    return step + linear.step(solution.change), solution.converged
+def allowed_step(
+    linear: Linearization, step: Vector, held: Vector | None, least_room: Array
+) -> tuple[Vector, Aim | None, Array]:
+    """The nearest step that, to first order, adds to no violation and stops short of every boundary."""
+    room = where(linear.is_inequality, each(jnp.maximum, slack(linear) * KEPT_ROOM, least_room), 0)
+    solution, working = nearest(linear, linear.coordinates(step), room - slack(linear), held=held)
+    return step + linear.step(solution.change), None if working is None else Aim(working, room), solution.converged

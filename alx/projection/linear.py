@@ -38,11 +38,16 @@ class Linearization(Protocol):
     def rows(self, residuals: Vector) -> Vector:
         """Residuals in the layout of the rows."""
 
+    def split(self, rows: Vector) -> Vector:
+        """Rows in the layout of the residuals."""
+
     def coordinates(self, step: Vector) -> Vector: ...
 
     def step(self, coordinates: Vector) -> Vector: ...
 
     def apply(self, coordinates: Vector) -> Vector: ...
+
+    def transpose(self, rows: Vector) -> Vector: ...
 
     def solve(
         self,

@@ -34,6 +34,9 @@ class MatrixFree:
     def rows(self, residuals: Vector) -> Vector:
         return residuals
 
+    def split(self, rows: Vector) -> Vector:
+        return rows
+
     def coordinates(self, step: Vector) -> Vector:
         return step
 
@@ -42,6 +45,9 @@ class MatrixFree:
 
     def apply(self, coordinates: Vector) -> Vector:
         return self.push(coordinates) * self.inverse_norms
+
+    def transpose(self, rows: Vector) -> Vector:
+        return self.pull(rows * self.inverse_norms)
 
     def solve(
         self,

@@ -1,7 +1,9 @@
 """The user's parameters and constraint functions, as one function from a vector to a vector."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from alx import _replicas
+from alx import _checks, _replicas
 from alx._replicas import AxisName
-from alx._trees import PyTree, is_inexact
-from alx._wrappers import call
+from alx._trees import PyTree, name_of
+from alx._wrappers import call, check_function
+from alx.projection import programs
 from alx.projection.vectors import Vector, each
 
 ConstraintFn = Callable[..., PyTree]
@@ -28,6 +31,7 @@ class Problem:
         evaluate: The residuals at a point, equalities first, averaged over replicas.
         residual_types: The shape of each part of the residuals.
         is_inequality: For each part of the residuals.
+        names: Likewise: the keys that lead to it in what the constraint returned.
         positions: Where the parts of `point` are among the leaves of the parameters.
         storage: The dtypes in which the parts of `point` are kept between steps.
     """
@@ -36,6 +40,7 @@ class Problem:
     evaluate: Callable[[Vector], Vector]
     residual_types: Vector
     is_inequality: list[bool]
+    names: list[str]
     positions: list[int]
     storage: list[Any]
     axis_name: AxisName
@@ -69,6 +74,11 @@ class Problem:
         stored = Vector([0.6 * float(jnp.finfo(dtype).eps) for dtype in self.storage])
         return abs(self.point) * (1.5 * float(jnp.finfo(self.point.dtype).eps)) + abs(self.point + step) * stored
 
+    def blur(self) -> Array:
+        """How far from a boundary a point that was put on it may seem, through arithmetic and storage."""
+        coarsest = max(float(jnp.finfo(dtype).eps) for dtype in self.storage)
+        return 4 * float(jnp.finfo(self.point.dtype).eps) * self.point.norm() + coarsest * abs(self.point).max()
+
 
 def _float_type(leaf: Any) -> Any:
     dtype = jnp.result_type(leaf)
@@ -80,24 +90,30 @@ def _rounded(part: Array, dtype: Any) -> Array:
     return part if dtype == part.dtype else jax.lax.reduce_precision(part, info.nexp, info.nmant)
 
 
-def movable_leaves(mask: Any, params: PyTree, grads: PyTree = None) -> list[bool]:
-    """For each leaf, whether `mask` lets it move and it has a gradient, or could have one if `grads` is None."""
-    structure: Any = jax.tree.structure(params)
+def movable_leaves(mask: Any, params: PyTree, grads: PyTree) -> list[bool]:
+    """For each leaf, whether `mask` lets it move and it has a gradient."""
     shapes = [jax.tree.map(jnp.shape, tree) for tree in (grads, params)]
-    if grads is not None and (structure != jax.tree.structure(grads) or shapes[0] != shapes[1]):
+    if jax.tree.structure(params) != jax.tree.structure(grads) or shapes[0] != shapes[1]:  # type: ignore[operator]
         raise ValueError(f"The gradient must match params, whose shapes are {shapes[1]}, but has {shapes[0]}.")
+    flags = zip(unmasked(mask, params), jax.tree.leaves(grads), strict=True)
+    return [flag and getattr(gradient, "dtype", None) != jax.dtypes.float0 for flag, gradient in flags]
+
+
+def movable_of_kind(mask: Any, params: PyTree, kind: type) -> list[bool]:
+    """For each leaf, whether `mask` lets it move and its dtype is of this kind."""
+    flags = zip(unmasked(mask, params), jax.tree.leaves(params), strict=True)
+    return [flag and jnp.issubdtype(jnp.result_type(leaf), kind) for flag, leaf in flags]
+
+
+def unmasked(mask: Any, params: PyTree) -> list[bool]:
     mask = True if mask is None else mask(params) if callable(mask) and not _is_tree_of_bools(mask) else mask
     if not _is_tree_of_bools(mask):
         raise TypeError(f"mask must hold one Python bool per leaf or subtree, as in optax.masked, but got {mask!r}.")
     try:
-        flags = jax.tree.leaves(jax.tree.broadcast(mask, params))
+        return [bool(flag) for flag in jax.tree.leaves(jax.tree.broadcast(mask, params))]
     except ValueError as error:
-        raise ValueError(f"mask must be a prefix of params, {structure}, but is {jax.tree.structure(mask)}.") from error
-    if grads is None:
-        differentiable = [is_inexact(leaf) for leaf in jax.tree.leaves(params)]
-    else:
-        differentiable = [getattr(g, "dtype", None) != jax.dtypes.float0 for g in jax.tree.leaves(grads)]
-    return [bool(flag) and free for flag, free in zip(flags, differentiable, strict=True)]
+        structure, given = jax.tree.structure(params), jax.tree.structure(mask)
+        raise ValueError(f"mask must be a prefix of params, {structure}, but is {given}.") from error
 
 
 def _is_tree_of_bools(tree: Any) -> bool:
@@ -121,6 +137,22 @@ def _zeros_like(leaf: Any) -> Array:
     return jnp.zeros(leaf.shape) if no_gradient else jnp.zeros_like(leaf, _float_type(leaf))
 
 
+def check_constraints(equality: Any, inequality: Any) -> None:
+    if equality is None and inequality is None:
+        raise ValueError("equality and inequality are both None. Give at least one of them.")
+    for name, function in {"equality": equality, "inequality": inequality}.items():
+        if function is not None:
+            check_function(name, function)
+
+
+@contextlib.contextmanager
+def solving(inputs: PyTree) -> Iterator[None]:
+    """Full matrix precision. Outside jit the solver's loops run in Python; they would be compiled at every call."""
+    eager = contextlib.nullcontext() if _checks.is_traced(inputs) else jax.disable_jit()
+    with jax.default_matmul_precision("highest"), eager:
+        yield
+
+
 def problem_at(
     params: PyTree,
     movable: list[bool],
@@ -136,18 +168,16 @@ def problem_at(
     dtype = jnp.float64 if any(_float_type(leaves[i]) == jnp.float64 for i in free) else jnp.float32
     wide = [jnp.asarray(leaf, dtype) if i in free or _is_narrow(leaf) else leaf for i, leaf in enumerate(leaves)]
 
-    def residuals(positions: list[int], point: Vector) -> list[list[Array]]:
+    def residuals(positions: list[int], point: Vector) -> list[PyTree]:
         given = dict(zip(positions, point.parts, strict=True))
         tree = jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(wide)])
         functions = {"equality": equality, "inequality": inequality}
-        return [_parts(name, call(f, tree, args), dtype) if f else [] for name, f in functions.items()]
+        return [f and _checked(name, call(f, tree, args), dtype) for name, f in functions.items()]
 
-    program, (equalities, inequalities) = jax.make_jaxpr(functools.partial(residuals, free), return_shape=True)(
-        Vector([wide[i] for i in free])
-    )
+    program = programs.trace(functools.partial(residuals, free), Vector([wide[i] for i in free]))
+    equalities, inequalities = map(_parts, program.types)
     # The rest of a large model then costs nothing.
-    read = {id(v) for equation in program.eqns for v in equation.invars} | set(map(id, program.outvars))
-    positions = [i for i, variable in zip(free, program.invars, strict=True) if id(variable) in read]
+    positions = list(itertools.compress(free, program.reads[0].parts))
     if not positions or not equalities + inequalities:
         raise ValueError(
             "The constraint must return at least one number that depends on a parameter that may move. "
@@ -155,9 +185,10 @@ def problem_at(
         )
     return Problem(
         point=Vector([wide[i] for i in positions]),
-        evaluate=lambda point: _replicas.mean(Vector(sum(residuals(positions, point), [])), axis_name),
+        evaluate=lambda point: _replicas.mean(Vector(_parts(residuals(positions, point))), axis_name),
         residual_types=Vector(equalities + inequalities),
         is_inequality=[False] * len(equalities) + [True] * len(inequalities),
+        names=[_name(path) for path, part in jax.tree.leaves_with_path(program.types) if part.size],
         positions=positions,
         storage=[_float_type(leaves[i]) for i in positions],
         axis_name=axis_name,
@@ -168,12 +199,20 @@ def _is_narrow(leaf: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and jnp.result_type(leaf).itemsize < 4
 
 
-def _parts(name: str, residuals: PyTree, dtype: Any) -> list[Array]:
-    parts = [jnp.asarray(leaf) for leaf in jax.tree.leaves(residuals)]
-    for part in parts:
-        if not jnp.issubdtype(part.dtype, jnp.floating):
+def _checked(name: str, residuals: PyTree, dtype: Any) -> PyTree:
+    for part in jax.tree.leaves(residuals):
+        if not jnp.issubdtype(jnp.result_type(part), jnp.floating):
             raise TypeError(
-                f"{name} must return real floating-point residuals, but returned {part.dtype}. "
+                f"{name} must return real floating-point residuals, but returned {jnp.result_type(part)}. "
                 "Return a difference such as x - 1, not a comparison."
             )
-    return [part.astype(dtype) for part in parts if part.size]
+    return jax.tree.map(lambda part: jnp.asarray(part, dtype), residuals)
+
+
+def _parts(residuals: PyTree) -> list[Any]:
+    return [part for part in jax.tree.leaves(residuals) if part.size]
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    """The path from its first key on. Places in a tuple or a list alone make no name."""
+    return name_of(list(itertools.dropwhile(lambda key: isinstance(key, jax.tree_util.SequenceKey), path)))

@@ -10,7 +10,7 @@ from jax import Array
 from alx._trees import PyTree
 from alx.projection.active_set import nearest
 from alx.projection.geometry import MAX_ITERATIONS, distances, linearize
-from alx.projection.problem import ConstraintFn, freeze, movable_leaves, problem_at
+from alx.projection.problem import ConstraintFn, freeze, movable_of_kind, problem_at
 from alx.projection.pull_back import distance
 
 
@@ -37,7 +37,7 @@ def least_step(
     With `toward`, it is the step that ends nearest to those parameters. `damping` is Levenberg and Marquardt's,
     for rows of unit length. Rows that contradict each other leave the least sum of squared distances.
     """
-    movable = movable_leaves(mask, params)
+    movable = movable_of_kind(mask, params, jnp.inexact)
     with jax.default_matmul_precision("highest"):
         problem = problem_at(params, movable, equality, inequality, args, None)
         linear = linearize(problem, MAX_ITERATIONS)

@@ -1,23 +1,20 @@
 """`project_gradient` and `projected`."""
 
-import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from alx import _checks, _trees, _wrappers
 from alx._replicas import AxisName
 from alx._trees import PyTree
-from alx.projection import geometry, pull_back
-from alx.projection.active_set import has_inequalities
-from alx.projection.geometry import MAX_ITERATIONS
-from alx.projection.linear import Linearization
-from alx.projection.problem import ConstraintFn, Problem, freeze, movable_leaves, problem_at
-from alx.projection.state import ProjectionState, counted, initial_state, with_outcome, with_step
+from alx.projection import descent
+from alx.projection.geometry import MAX_ITERATIONS, linearize
+from alx.projection.problem import ConstraintFn, check_constraints, freeze, movable_leaves, problem_at, solving
+from alx.projection.refusals import check_optimizer
+from alx.projection.state import ProjectionState, counted, initial_state
 
 
 def project_gradient(
@@ -40,16 +37,7 @@ def project_gradient(
         [0.0, 4.0]
     """
     _wrappers.check_function("equality", equality)
-
-    def step(
-        problem: Problem, linear: Linearization, grads: PyTree, state: ProjectionState, optimize: Any
-    ) -> tuple[PyTree, ProjectionState]:
-        gradient = problem.take(grads)
-        blocked, converged = geometry.blocked_descent(linear, gradient, state.step_length)
-        away = pull_back.distance(linear, linear.residuals) - problem.resolution().norm()
-        return problem.put(grads, gradient + blocked), with_outcome(state, linear, linear.residuals, away, converged)
-
-    return _transformation(step, optax.identity(), equality, None, mask, axis_name, max_iterations)
+    return _transformation(descent.gradient_step, optax.identity(), equality, None, mask, axis_name, max_iterations)
 
 
 def projected(
@@ -72,10 +60,12 @@ def projected(
 
     Args:
         optimizer: Any first-order optimizer, including its learning rate and any clipping. `projected`
-            comes last in a chain. Line searches are not supported.
+            comes last in a chain. Those that cannot be projected, such as line searches and schedule-free
+            ones, are refused at `init`.
         equality: `equality(params, *constraint_args)` returns a pytree of arrays to hold at 0. It is
             evaluated in float32 or wider, at full matrix precision.
-        inequality: Likewise, to hold at or below 0.
+        inequality: Likewise, to hold at or below 0. A step covers at most 90% of the way to a boundary.
+            Residuals returned in a dict have a row each in `report`.
         mask: Which parameters may move, as in `optax.masked`: a pytree of bools, or a function of `params`
             that returns one. The others get a zero update.
         axis_name: The replica axis, over which the constraints are averaged. The gradient given to
@@ -92,39 +82,8 @@ def projected(
         >>> print(f"{w @ w:.4f}")
         1.0000
     """
-    if equality is None and inequality is None:
-        raise ValueError("equality and inequality are both None. Give projected at least one of them.")
-    for name, function in {"equality": equality, "inequality": inequality}.items():
-        if function is not None:
-            _wrappers.check_function(name, function)
-
-    return _transformation(_projected_step, optimizer, equality, inequality, mask, axis_name, max_iterations)
-
-
-def _projected_step(
-    problem: Problem,
-    linear: Linearization,
-    grads: PyTree,
-    state: ProjectionState,
-    optimize: Callable[[PyTree], tuple[PyTree, optax.OptState]],
-) -> tuple[PyTree, ProjectionState]:
-    gradient = problem.take(grads)
-    reach = jnp.maximum(state.step_length, 2 * problem.resolution().norm())
-    blocked, gradient_converged = geometry.blocked_descent(linear, gradient, reach)
-    updates, inner_state = optimize(problem.put(grads, gradient + blocked))
-    step = problem.take(updates)
-    if has_inequalities(linear):
-        # Give back the blocked push, at the optimizer's own rate. It holds the point on a boundary against
-        # Adam's sideways steps, and still lets a stronger pull, such as weight decay, take it off.
-        step += blocked * geometry.effective_rate(blocked, problem.take(optimize(grads)[0]) - step)
-    least_reach = 4 * geometry.margin(step) if has_inequalities(linear) else 0.0
-    step, step_converged = geometry.allowed_step(linear, step)
-    landing = pull_back.land(problem, linear, step)
-    converged = gradient_converged & step_converged & landing.converged
-    state = with_outcome(state, linear, landing.residuals, landing.distance - landing.rounding, converged)
-    state = with_step(state, problem, landing.step, jnp.maximum(step.norm(), least_reach))
-    residual = jnp.where(jnp.isfinite(landing.distance + step.norm()), state.residual, jnp.nan)
-    return problem.put(updates, landing.step), state._replace(residual=residual, inner_state=inner_state)
+    check_constraints(equality, inequality)
+    return _transformation(descent.projected_step, optimizer, equality, inequality, mask, axis_name, max_iterations)
 
 
 def _transformation(
@@ -141,8 +100,8 @@ def _transformation(
 
     def init(params: PyTree) -> ProjectionState:
         inner_state = inner.init(params)
-        _check_inner(inner_state)
-        return initial_state(inner_state)
+        check_optimizer(inner_state, inequality is not None)
+        return initial_state(inner_state, [False] * (equality is not None) + [True] * (inequality is not None))
 
     def update(
         updates: PyTree, state: ProjectionState, params: PyTree = None, **extra_args: Any
@@ -152,39 +111,18 @@ def _transformation(
         grads = freeze(updates, movable)
         own_precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
 
-        def optimize(grads: PyTree) -> tuple[PyTree, optax.OptState]:
+        def optimize(grads: PyTree, params: PyTree) -> tuple[PyTree, optax.OptState]:
             with jax.default_matmul_precision(own_precision):
                 updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
             return freeze(updates, movable), inner_state
 
         with jax.default_matmul_precision("highest"):
             problem = problem_at(params, movable, equality, inequality, args, axis_name)
-            with _uncompiled_if_eager((problem.evaluate(problem.point), grads, state)):
-                linear = geometry.linearize(problem, max_iterations)
-                updates, stepped = step(problem, linear, grads, state, optimize)
+            with solving((problem.evaluate(problem.point), grads, state)):
+                linear = linearize(problem, max_iterations)
+                updates, stepped = step(problem, linear, grads, params, state, optimize)
         sound = linear.finite & _trees.all_finite((grads, stepped.residual))
         updates = _trees.select(sound, updates, optax.tree.zeros_like(grads))
-        return updates, _trees.select(sound, stepped, state)._replace(skipped=counted(state.skipped, ~sound))
+        return updates, _trees.select(sound, stepped, state).replace(skipped=counted(state.skipped, ~sound))
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-@contextlib.contextmanager
-def _uncompiled_if_eager(inputs: PyTree) -> Iterator[None]:
-    """Outside jit, run the solver's loops in Python; they would be compiled anew at every call."""
-    with contextlib.nullcontext() if _checks.is_traced(inputs) else jax.disable_jit():
-        yield
-
-
-def _check_inner(inner_state: optax.OptState) -> None:
-    searches: Any = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
-    if _trees.nodes(inner_state, searches):
-        raise ValueError(
-            "optimizer has a line search, which would leave the constraints as it searches. "
-            "Use a first-order optimizer with a learning rate, such as optax.adam."
-        )
-    if _trees.nodes(inner_state, _wrappers.AddsGradient):
-        raise ValueError(
-            "optimizer holds alx.constrained, whose gradient would miss the projection. "
-            "Put it outside: alx.constrained(alx.projected(optimizer, ...), ...)."
-        )

@@ -18,13 +18,13 @@ def one_step(normals, room, step):
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(3, 6), (12, 4), (60, 10), (100, 150)])
-def test_a_step_is_the_nearest_allowed_one(rows, columns):
+def test_a_step_is_the_nearest_one_that_leaves_a_tenth_of_the_room(rows, columns):
     for seed in range(8):
         random = np.random.default_rng(seed)
         normals, step = random.normal(size=(rows, columns)), random.normal(size=columns)
-        room = np.maximum(random.normal(size=rows), 0) * (seed % 2)
+        room = random.uniform(size=rows) * (seed % 2)
         # Lawson and Hanson's reduction of the least-distance problem to non-negative least squares.
-        system, unit = np.vstack([-normals.T, normals @ step - room]), np.eye(columns + 1)[-1]
+        system, unit = np.vstack([-normals.T, normals @ step - 0.9 * room]), np.eye(columns + 1)[-1]
         residual = system @ optimize.nnls(system, unit)[0] - unit
         scales = 10 ** random.uniform(-4, 4, rows)
         update, state = one_step(scales[:, None] * normals, scales * room, step)

@@ -1,0 +1,97 @@
+"""One step of `projected`, and one of `project_gradient`."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from alx._numerics import ratio
+from alx._trees import PyTree
+from alx.projection import geometry, programs, pull_back, tolerance
+from alx.projection.linear import Linearization
+from alx.projection.problem import Problem
+from alx.projection.state import ProjectionState, with_outcome, with_step
+from alx.projection.vectors import Vector
+
+Optimize = Callable[[PyTree, PyTree], tuple[PyTree, optax.OptState]]  # Of a gradient and the parameters.
+
+BENT = 0.02  # A step that misses its linearisation by this share of its length is spoilt by the bend.
+SHARP = 5  # A bend this many times that of a sphere about the origin is taken for a kink.
+
+
+def gradient_step(
+    problem: Problem, linear: Linearization, grads: PyTree, params: PyTree, state: ProjectionState, optimize: Optimize
+) -> tuple[PyTree, ProjectionState]:
+    gradient = problem.take(grads)
+    blocking, _ = geometry.blocking(linear, -gradient, 0.0)
+    play = lambda: abs(problem.point) * pull_back.DRIFT  # noqa: E731  Nothing removes the rounding of earlier steps.
+    unmet = tolerance.unmet_parts(linear, linear.residuals, problem.resolution().norm(), play)
+    state = with_outcome(state, problem, linear, linear.residuals, None, unmet, blocking.converged)
+    return problem.put(grads, gradient - linear.step(blocking.change)), state
+
+
+def projected_step(
+    problem: Problem, linear: Linearization, grads: PyTree, params: PyTree, state: ProjectionState, optimize: Optimize
+) -> tuple[PyTree, ProjectionState]:
+    gradient = problem.take(grads)
+    reach = 2 * geometry.margin(linear, state.step_length.astype(gradient.dtype)) + problem.blur()
+    blocking, held = geometry.blocking(linear, -gradient, reach)
+    blocked = linear.step(-blocking.change)
+    allowed = problem.put(grads, gradient + blocked)
+    if held is None:
+        updates, inner_state = optimize(allowed, params)
+        step = problem.take(updates)
+    else:
+        optimizer = programs.trace(optimize, allowed, params)
+        updates, inner_state = optimizer.run(optimizer.constants, allowed, params)
+        step = problem.take(updates)
+        if any(jax.tree.leaves(optimizer.reads[1])):
+            unblocked = lambda: problem.take(optimizer.run(optimizer.constants, grads, params)[0])  # noqa: E731
+            step, held = _against_decay(linear, gradient, blocked, step, held, unblocked)
+
+    stride = jnp.zeros_like(reach) if held is None else abs(step).max()
+    step, aim, step_converged = geometry.allowed_step(linear, step, held, geometry.margin(linear, stride))
+    binding = aim and aim.held
+    aim = aim and aim._replace(held=geometry.on_boundary(linear, aim.held, reach))
+    length = step.norm()
+    landing = pull_back.land(problem, linear, step, length, aim)
+    taken = landing.taken(linear, step)
+
+    def play() -> Vector:
+        return tolerance.play_around(problem.point) + abs(landing.taken(linear, step)) * pull_back.DRIFT
+
+    unmet = tolerance.unmet_parts(linear, landing.residuals, landing.rounding, play)
+    converged = blocking.converged & step_converged & landing.converged
+    state = with_outcome(state, problem, linear, landing.residuals, binding, unmet, converged)
+    state = with_step(state, problem, taken, jnp.maximum(length, stride), _is_kinked(problem, linear, landing, length))
+    finite = jnp.isfinite(pull_back.distance(linear, landing.residuals) + length)
+    residual = jnp.where(finite, state.residual, jnp.inf)
+    return problem.put(updates, taken), state.replace(residual=residual, inner_state=inner_state)
+
+
+def _against_decay(
+    linear: Linearization,
+    gradient: Vector,
+    blocked: Vector,
+    step: Vector,
+    held: Vector,
+    unblocked: Callable[[], Vector],
+) -> tuple[Vector, Vector]:
+    """Let a pull of the optimizer's own, such as weight decay, take the point off a boundary if it is the stronger.
+
+    The optimizer has not seen the gradient's push against the boundary. Its step shows a least rate for that push.
+    Only if the pull beats the push at that rate is the optimizer asked again, for its true rate.
+    """
+    least_rate = ratio(jnp.maximum(-(gradient + blocked).dot(step), 0), gradient.dot(gradient))
+    leaving = (held & linear.is_inequality & (linear.apply(linear.coordinates(step + blocked * least_rate)) < 0)).any()
+    rate = lax.cond(leaving, lambda: geometry.effective_rate(blocked, unblocked() - step), lambda: 0 * least_rate)
+    return step + blocked * rate, held & ~leaving
+
+
+def _is_kinked(problem: Problem, linear: Linearization, landing: pull_back.Landing, length: Array) -> Array:
+    """On a smooth constraint of radius R a step ends length²/2R outside. At a kink that goes as the length itself."""
+    bulge = landing.overshoot - 2 * pull_back.distance(linear, linear.residuals) - 4 * landing.rounding
+    spoilt = (bulge > BENT * length) & jnp.isfinite(bulge)
+    return lax.cond(spoilt, lambda: 2 * bulge * problem.point.norm() > SHARP * length**2, lambda: spoilt)

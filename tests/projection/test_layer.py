@@ -1,0 +1,202 @@
+"""`project`: its points, its derivatives and its outcome."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import optimize
+
+import alx
+from tests.helpers import close
+
+slow = pytest.mark.slow
+
+
+def sphere(x, radius=1.0):
+    return x @ x - radius**2
+
+
+def nearest_on_ellipsoid(x, weights):
+    """The point is x / (1 + λ·weights), for the one λ at which that is on the ellipsoid and the Hessian is positive."""
+    multiplier = optimize.brentq(lambda m: weights @ (x / (1 + m * weights)) ** 2 - 1, 1e-12 - 1 / weights.max(), 1e9)
+    return x / (1 + multiplier * weights)
+
+
+def nearest_in_polytope(x, normals, room):
+    """Lawson and Hanson's reduction of the least-distance problem to non-negative least squares."""
+    system, unit = np.vstack([-normals.T, normals @ x - room]), np.eye(len(x) + 1)[-1]
+    residual = system @ optimize.nnls(system, unit, maxiter=10_000)[0] - unit
+    return x - residual[:-1] / residual[-1]
+
+
+def differences(function, x, step=1e-5):
+    """The gradient of a float64 function, by central differences."""
+    return np.array([function(x + shift) - function(x - shift) for shift in step * np.eye(len(x))]) / (2 * step)
+
+
+def test_an_ellipsoid_from_near_and_far_with_its_derivatives():
+    random = np.random.default_rng(0)
+    xs = random.normal(size=(40, 6)) * np.geomspace(1e-2, 1e3, 40)[:, None]
+    weights, probe = 10 ** random.uniform(-1, 1, (40, 6)), random.normal(size=6)
+
+    def reading(x, weights):
+        point, outcome = alx.project(x, lambda x, w: w @ x**2 - 1, constraint_args=(weights,))
+        return probe @ point, (point, outcome)
+
+    (by_x, by_weights), (points, outcomes) = jax.jit(jax.vmap(jax.grad(reading, (0, 1), has_aux=True)))(xs, weights)
+    close(points, np.array(list(map(nearest_on_ellipsoid, xs, weights))), 1e-4)
+    assert outcomes.converged.all() and outcomes.residual.max() < 1e-5
+    for x, w, found in zip(xs, weights, zip(by_x, by_weights, strict=True), strict=True):
+        expected = (
+            differences(lambda x, w=w: probe @ nearest_on_ellipsoid(x, w), x),
+            differences(lambda w, x=x: probe @ nearest_on_ellipsoid(x, w), w),
+        )
+        for actual, exact in zip(found, expected, strict=True):
+            assert np.linalg.norm(actual - exact) < 2e-3 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"), [(3, 6), pytest.param(60, 10, marks=slow), pytest.param(100, 150, marks=slow)]
+)
+def test_a_polytope_with_repeated_rows_of_any_scale(rows, columns):
+    @jax.jit
+    def solve(x, normals, room, scales):
+        def reading(x, room):
+            inequality = lambda x: (scales * (normals @ x - room), (normals @ x - room)[:2])  # noqa: E731
+            point, outcome = alx.project(x, inequality=inequality)
+            return point.sum(), (point, outcome)
+
+        return jax.grad(reading, (0, 1), has_aux=True)(x, room)
+
+    for seed in range(8):
+        random = np.random.default_rng(seed)
+        x, normals, room = random.normal(size=columns), random.normal(size=(rows, columns)), random.uniform(size=rows)
+        (by_x, by_room), (point, outcome) = solve(x, normals, room, 10 ** random.uniform(-4, 4, rows))
+        exact = nearest_in_polytope(x, normals, room)
+        close(point, exact, 1e-4)
+        assert outcome.converged
+        binding = normals @ exact - room > -1e-9
+        weights = np.linalg.lstsq(normals[binding].T, np.ones(columns))[0]
+        close(by_x, 1 - weights @ normals[binding], 1e-3)
+        close(by_room[binding], weights, 1e-3)
+        assert not by_room[~binding].any()
+
+
+@pytest.mark.parametrize("size", [pytest.param(5, marks=slow), pytest.param(200, marks=slow)])
+def test_the_simplex_agrees_with_optax(size):
+    def simplex(x):
+        return alx.project(x, lambda p: p.sum() - 1, inequality=jnp.negative)[0]
+
+    xs = np.random.default_rng(0).normal(size=(9, size)).astype(np.float32) * np.float32([[0.01], [1], [30]] * 3)
+    readings = [
+        jax.jit(jax.vmap(lambda x, f=f: (f(x), jax.grad(lambda x: jnp.cos(x + f(x)) @ f(x))(x))))(xs)
+        for f in (simplex, optax.projections.projection_simplex)
+    ]
+    close(*readings, 1e-4)
+
+
+@slow
+def test_orthonormal_columns_are_the_polar_factor():
+    def polar(w):
+        u, _, vt = jnp.linalg.svd(w, full_matrices=False)
+        return u @ vt
+
+    def nearest(w):
+        return alx.project(w, lambda w: w.T @ w - jnp.eye(10))[0]
+
+    w, probe = np.random.default_rng(0).normal(size=(2, 30, 10))
+    close(*(jax.jit(lambda w, f=f: (f(w), jax.vjp(f, w)[1](f(w) + probe)))(w) for f in (nearest, polar)), 1e-4)
+
+
+@slow
+def test_curved_equalities_and_inequalities_together_agree_with_scipy():
+    def equality(x):
+        return jnp.stack([x[0] * x[1] + jnp.exp(x[2]) - 2])
+
+    def inequality(x):
+        return jnp.stack([x @ x - 4, x[3] ** 4 - x[0], 0.1 - x[1]])
+
+    constraints = [
+        {"type": kind, "fun": jax.jit(lambda x, f=f: -f(x)), "jac": jax.jit(jax.jacfwd(lambda x, f=f: -f(x)))}
+        for kind, f in (("eq", equality), ("ineq", inequality))
+    ]
+    xs = np.random.default_rng(0).normal(1, 1.5, size=(30, 4))
+    points, outcomes = jax.jit(jax.vmap(lambda x: alx.project(x, equality, inequality=inequality)))(xs)
+    assert outcomes.converged.all()
+    for x, point in zip(xs, np.asarray(points, float), strict=True):
+        half_square = lambda p, x=x: ((p - x) @ (p - x) / 2, p - x)  # noqa: E731
+        found = optimize.minimize(half_square, point + 0.02, jac=True, constraints=constraints, tol=1e-7)
+        close(point, found.x, 2e-3)
+
+
+@slow
+def test_a_start_on_an_axis_of_symmetry_does_not_end_at_a_farthest_point():
+    point, outcome = jax.jit(lambda x: alx.project(x, lambda p: p[0] ** 2 - p[1]))(jnp.array([0.0, 2.0]))
+    close(abs(point), [1.5**0.5, 1.5], 1e-5)
+    assert outcome.converged
+
+
+@slow
+@pytest.mark.parametrize("copies", [1, 100], ids=["dense", "matrix-free"])
+def test_contradictions_settle_between_with_finite_derivatives(copies):
+    def reading(x):
+        point, outcome = alx.project(x, inequality=lambda x: (1 - x, x + 3))
+        return point.sum(), (point, outcome)
+
+    gradient, (point, outcome) = jax.jit(jax.grad(reading, has_aux=True))(jnp.full(copies, 4.0))
+    close((point, gradient, outcome.residual), (np.full(copies, -1), np.zeros(copies), 2), 1e-3)
+    assert not outcome.converged
+
+
+@slow
+def test_a_solve_that_fails_says_so():
+    @jax.jit
+    @jax.vmap
+    def solve(x, apart):
+        return alx.project(x, lambda x: [sphere(x - jnp.array([side * apart, 0])) for side in (-1, 1)])
+
+    starts = jnp.array([[0.5, 1], [0.5, 1], [0, 0], [np.nan, 1]])
+    points, outcomes = solve(starts, jnp.array([0.6, 2, 0, 0]))  # They meet; they do not; no normal; no number.
+    assert outcomes.converged.tolist() == [True, False, False, False]
+    close(points[0], [0, 0.8])
+    close(points[1], [0, 0], 0.1)
+    chex.assert_tree_all_finite(points[:3])
+    close(outcomes.residual[1:3], [3, 1], 0.05)
+
+
+def test_any_pytree_a_mask_traced_integers_and_only_a_reverse_derivative():
+    square = jax.custom_vjp(jnp.square)
+    square.defvjp(lambda x: (square(x), x), lambda x, cotangent: (2 * x * cotangent,))
+
+    @jax.jit
+    def solve(radius, index):
+        x = {"w": [3, np.float64(4)], "radius": radius, "unread": jnp.ones(2, jnp.bfloat16), "flag": True}
+        mask = {name: name != "radius" for name in x}
+        return alx.project(x, lambda p: square(jnp.stack(p["w"])[index]).sum() - p["radius"] ** 2, mask=mask)[0]
+
+    point, pull = jax.vjp(lambda radius: (p := solve(radius, jnp.arange(2))) and (p["w"], p["unread"]), 2.0)
+    close(point, ([1.2, 1.6], np.ones(2)))
+    close(pull(point)[0], 2.0, 1e-5)  # The slope of ½‖w‖² = ½·radius².
+
+
+@slow
+def test_an_eager_call_is_clean_and_leaves_a_feasible_point_alone():
+    with jax.debug_nans():
+        close(jax.grad(lambda x: alx.project(x, inequality=sphere)[0][0])(jnp.array([3.0, 4])), [0.128, -0.096])
+        point, outcome = alx.project(jnp.array([0.3, 0.4], jnp.bfloat16), inequality=sphere)
+    assert point.dtype == jnp.bfloat16 and (point == jnp.array([0.3, 0.4], jnp.bfloat16)).all() and outcome.converged
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "both None"),
+        ({"equality": sphere, "constraint_args": 2.0}, "must be a tuple"),
+        ({"equality": 1}, "function"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        alx.project(jnp.ones(2), **options)

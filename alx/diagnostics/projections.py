@@ -11,20 +11,34 @@ from alx.projection.roster import Entry
 from alx.projection.state import ProjectionState
 
 
-def judge_projection(name: str, state: ProjectionState, tolerance: Any) -> dict[str, Verdict]:
-    """A verdict for each named constraint, under the projection's own name."""
-    # The residual is that of where the step should have ended, so it says nothing if steps are altered.
-    known = np.any(state.steps) and not is_altered(state) and np.max(state.skipped) <= np.max(state.steps)
+def projection_rows(states: dict[str, Any]) -> dict[str, Any]:
+    """The entry of each named constraint of each projection, under the projection's own name."""
+    rosters = {name: state.roster for name, state in states.items() if isinstance(state, ProjectionState)}
+    return {f"{name}/{e.name}" if e.name else name: e for name, roster in rosters.items() for e in roster.entries()}
 
-    def verdict(entry: Entry) -> Verdict:
-        if not known:
-            return Verdict("unknown", np.nan, np.nan, entry.bound)
+
+def judge_projection(name: str, state: ProjectionState, tolerances: dict[str, Any]) -> dict[str, Verdict]:
+    """A verdict for each named constraint. One with no tolerance of its own has the projection's."""
+    doubts = {
+        "It has taken no step.": not np.any(state.steps),
+        "Most steps were skipped.": np.max(state.skipped) > np.max(state.steps),
+        # The residual is that of where the step should have ended.
+        "The steps are changed after it.": is_altered(state),
+    }
+    doubt = next((doubt for doubt, applies in doubts.items() if applies), None)
+
+    def verdict(entry: Entry, tolerance: Any) -> Verdict:
+        if doubt:
+            return Verdict(
+                "unknown", np.nan, np.nan, entry.bound, reason=f"{doubt} Call the constraint on the parameters."
+            )
         status: Any = entry.status
         if tolerance is not None:
             status = "violated" if entry.residual > tolerance else "slack" if status == "slack" else "binding"
         return Verdict(status, entry.residual, 0.0, entry.bound)
 
-    return {f"{name}/{entry.name}" if entry.name else name: verdict(entry) for entry in state.roster.entries()}
+    rows = projection_rows({name: state})
+    return {row: verdict(e, tolerances[name if tolerances[row] is None else row]) for row, e in rows.items()}
 
 
 def is_altered(state: ProjectionState) -> bool:

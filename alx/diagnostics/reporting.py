@@ -10,7 +10,7 @@ import numpy as np
 from alx import _checks
 from alx._trees import PyTree, nodes
 from alx.diagnostics import estimates, findings, rule
-from alx.diagnostics.projections import judge_projection, projection_findings
+from alx.diagnostics.projections import judge_projection, projection_findings, projection_rows
 from alx.diagnostics.search import named_states
 from alx.diagnostics.verdicts import UNKNOWN, VIOLATED, Verdict, by_history, by_values, verdict_of
 from alx.multipliers.measurement import checked, one_class
@@ -83,8 +83,8 @@ def report(
         values: What to judge, as given to `penalty`: say, the values on the whole data set. They are taken
             as exact. By default the recent observations are judged, allowing for their noise.
         tolerance: In the constraint's own units: a number, or a dict by name. By default a thousandth of
-            the bound; for a bound of 0, of the greatest distance from it seen, up to 1e-3; and for a projection, a
-            distance of 1e-4 in the parameters, beyond their rounding.
+            the bound; for a bound of 0, of the greatest distance from it seen, up to 1e-3; and for a projection, what
+            the rounding of the parameters that it reads could explain.
         confidence: Take `values` as a held-out sample, and say whether the bounds hold on new data. The answer is
             wrong with probability 1 − `confidence` at most, over all the constraints together. Each value must say
             how uncertain it is, as those from `alx.rates` and `alx.mean` do.
@@ -100,7 +100,7 @@ def report(
         raise TypeError("report was given traced values. Call it outside jit; inside, use alx.metrics.")
     states = named_states(duals_or_opt_state)
     given = _given(duals_or_opt_state, states, values)
-    tolerances = _tolerances(tolerance, list(states))
+    tolerances = _tolerances(tolerance, list(states | projection_rows(states)))
     alpha = None if confidence is None else _alpha(states, given, confidence)
     verdicts, notes = {}, []
     for name, state in states.items():
@@ -109,7 +109,7 @@ def report(
         elif isinstance(state, ConstrainedState):
             found = findings.skipped_steps(state.skipped)
         else:
-            verdicts |= (rows := judge_projection(name, state, tolerances[name]))
+            verdicts |= (rows := judge_projection(name, state, tolerances))
             found = projection_findings(state, rows)
         notes += [f"{name}: {finding}" for finding in found]
     return Report(verdicts, tuple(notes))

@@ -78,7 +78,9 @@ def test_each_named_constraint_has_a_row_with_its_own_bound():
 
     x = jnp.zeros(3)
     assert alx.report(tx.init(x)).constraints["projection"].bound == "== 0, <= 0"
-    rows = alx.report(jax.lax.scan(step, (x, tx.init(x)), length=30)[0][1]).constraints
+    state = jax.lax.scan(step, (x, tx.init(x)), length=30)[0][1]
+    assert alx.report(state, tolerance={"projection": 1e-3, "projection/ünmet": 3}).feasible
+    rows = alx.report(state).constraints
     assert {name: (row.bound, row.status, round(row.value, 4)) for name, row in rows.items()} == {
         "projection/sum": ("== 0", "binding", 0),
         "projection/cap": ("<= 0", "binding", 0),

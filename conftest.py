@@ -14,7 +14,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # Compiling is nearly all of the time that these small programs take.
 jax.config.update("jax_disable_most_optimizations", True)
-if jax.__version__.startswith("0.10."):
+if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 

@@ -39,6 +39,13 @@ def scalar(name: str, value: Any) -> Any:
     return _single(name, numbers(name, value))
 
 
+def flag(name: str, value: Any) -> bool:
+    """A setting that picks a rule, and so cannot be traced."""
+    if is_traced(value):
+        raise TypeError(f"{name} was traced, but it picks a rule. Close over a Python bool, or mark it static.")
+    return bool(scalar(name, value))
+
+
 def single_float(name: str, value: Any) -> Array:
     return _single(name, floats(name, value))
 

@@ -152,8 +152,7 @@ def cooper():
         return
     from benchmarks import adult_in_cooper
 
-    cases = {"Cooper": adult_in_cooper.InCooper(), "alx": adult_in_cooper.in_alx()}
-    compare("The Adult job", cases, [("Cooper", "alx")], 50, 40)
+    adult_in_cooper.compare()
 
 
 def main():

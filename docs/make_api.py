@@ -11,7 +11,7 @@ PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
     "Stating a constraint": (alx, "at_most at_least equal_to between init DualState Measurement"),
     "Multipliers": (alx, "value_and_grad penalty observe constrained ConstrainedState"),
-    "Methods": (alx.methods, "auto phr lagrangian pid rectified Method Feedback"),
+    "Methods": (alx.methods, "auto phr lagrangian multiplicative pid nu_pi rectified Method Feedback"),
     "Rates": (alx.rates, " ".join(name for name in alx.rates.__all__ if name != "recall")),
     "Uncertainty": (alx, "mean interval"),
     "Projection": (alx, "projected project project_gradient Outcome ProjectionState"),

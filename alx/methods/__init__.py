@@ -1,10 +1,10 @@
 """Dual rules: how a multiplier answers the violations it is shown."""
 
-from alx.methods.ascent import lagrangian
+from alx.methods.ascent import lagrangian, multiplicative
 from alx.methods.augmented import phr
 from alx.methods.classic import rectified
-from alx.methods.control import pid
+from alx.methods.control import nu_pi, pid
 from alx.methods.protocol import Feedback, Method
 from alx.methods.self_tuning import auto
 
-__all__ = ["Feedback", "Method", "auto", "lagrangian", "phr", "pid", "rectified"]
+__all__ = ["Feedback", "Method", "auto", "lagrangian", "multiplicative", "nu_pi", "phr", "pid", "rectified"]

@@ -1,7 +1,9 @@
 """The Powell-Hestenes-Rockafellar augmented Lagrangian."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
@@ -18,14 +20,13 @@ class Memory(NamedTuple):
 
 class Growth(NamedTuple):
     factor: Array
-    shrinkage: Array
+    shrinkage: Array | None
     tolerance: Array
     limit: Array
 
-    def next_coefficient(self, memory: Memory, excess: Array, updates: Array) -> Array:
-        stalled = (updates > 0) & (excess > jnp.maximum(self.shrinkage * memory.last_excess, self.tolerance))
-        grown = jnp.minimum(self.factor * memory.coefficient, self.limit)
-        return jnp.where(stalled, jnp.maximum(grown, memory.coefficient), memory.coefficient)
+    def is_due(self, excess: Array, last_excess: Array, updates: Array) -> Array:
+        stalled = True if self.shrinkage is None else (updates > 0) & (excess > self.shrinkage * last_excess)
+        return stalled & (excess > self.tolerance)
 
 
 class PHR(Method):
@@ -33,6 +34,8 @@ class PHR(Method):
     dual_step: Array | None
     growth: Growth | None
     schedule: optax.Schedule | None = struct.field(pytree_node=False)
+    grow: Callable[[Array], Array] | None = struct.field(pytree_node=False, default=None)
+    reset_growth: bool = struct.field(pytree_node=False, default=False)
 
     def init(self, multiplier: Array, equality: bool) -> Memory:
         return Memory(self.initial_coefficient, jnp.zeros_like(multiplier))
@@ -49,9 +52,14 @@ class PHR(Method):
         multiplier += (rho if self.dual_step is None else self.dual_step) * violation
         excess = abs(violation) if feedback.equality else jnp.maximum(violation, 0)
         if self.schedule is not None:
-            rho = jnp.maximum(self.schedule(feedback.updates + 1), 0)
+            with jax.numpy_dtype_promotion("standard"):  # Optax's schedules mix the integer count with floats.
+                rho = jnp.maximum(self.schedule(feedback.updates + 1), 0)
         if self.growth is not None:
-            rho = self.growth.next_coefficient(memory, excess, feedback.updates)
+            grown = self.growth.factor * rho if self.grow is None else self.grow(rho)
+            grown = jnp.maximum(jnp.minimum(grown, self.growth.limit), rho)
+            rho = jnp.where(self.growth.is_due(excess, memory.last_excess, feedback.updates), grown, rho)
+            if self.reset_growth and not feedback.equality:
+                rho = jnp.where(violation <= 0, self.initial_coefficient, rho)
         return multiplier, Memory(rho, excess)
 
     def coefficient(self, memory: Memory) -> Array:
@@ -62,9 +70,10 @@ def phr(
     penalty_coefficient: float | optax.Schedule = 0.5,
     dual_step: float | None = 0.01,
     *,
-    growth: float | None = None,
-    shrinkage: float = 0.25,
+    growth: float | Callable[[Array], Array] | None = None,
+    shrinkage: float | None = 0.25,
     growth_tolerance: float = 1e-4,
+    reset_growth: bool = False,
     max_penalty_coefficient: float = 1e4,
     update_examples: int = 1,
     max_multiplier: float | None = None,
@@ -79,8 +88,11 @@ def phr(
         dual_step: The step on λ. None uses ρ, as the method of multipliers does; that needs windows long
             enough for the parameters to settle, and circles otherwise.
         growth: If given, ρ is multiplied by this at each update where the violation has failed to shrink.
-        shrinkage: The share of the last window's violation that counts as having shrunk.
+            It may also be a function from ρ to the next ρ.
+        shrinkage: The share of the last window's violation that counts as having shrunk. With None, ρ grows
+            whenever the bound is broken, as in Cooper.
         growth_tolerance: A violation this small never grows ρ.
+        reset_growth: Whether ρ goes back to its first value when an inequality holds, as in Cooper.
         max_penalty_coefficient: Where growth stops.
         update_examples: Examples per window.
         max_multiplier: A cap on |λ|.
@@ -99,10 +111,11 @@ def phr(
         schedule, initial = None, _checks.setting("penalty_coefficient", penalty_coefficient, above=0)
     step = None if dual_step is None else _checks.setting("dual_step", dual_step, at_least=0)
     rule = Growth(
-        _checks.setting("growth", 1 if growth is None else growth, at_least=1),
-        _checks.setting("shrinkage", shrinkage, at_least=0),
+        _checks.setting("growth", 1 if growth is None or callable(growth) else growth, at_least=1),
+        None if shrinkage is None else _checks.setting("shrinkage", shrinkage, at_least=0),
         _checks.setting("growth_tolerance", growth_tolerance, at_least=0),
         _checks.setting("max_penalty_coefficient", max_penalty_coefficient, above=0),
     )
     common = common_settings(update_examples, max_multiplier)
-    return PHR(initial, step, None if growth is None else rule, schedule, **common)
+    grow, reset = growth if callable(growth) else None, _checks.flag("reset_growth", reset_growth)
+    return PHR(initial, step, None if growth is None else rule, schedule, grow, reset, **common)

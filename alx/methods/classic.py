@@ -57,10 +57,8 @@ def rectified(
         >>> float(alx.penalty(dual, 0.5)[0])
         0.25
     """
-    if _checks.is_traced(relax):
-        raise TypeError("relax was traced, but it picks a rule. Close over a Python bool, or mark it static.")
     return Rectified(
         _checks.setting("penalty_coefficient", penalty_coefficient, above=0),
-        bool(_checks.scalar("relax", relax)),
+        _checks.flag("relax", relax),
         **common_settings(update_examples, max_multiplier),
     )

@@ -56,7 +56,7 @@ def convex(name, optimizer):
         steps=SHORT_RUN,
         repeats=1,
         evaluate=evaluate,
-        usual="PID",
+        usual="nuPI",
         optimum=optimum,
     )
 

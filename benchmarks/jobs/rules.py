@@ -1,51 +1,48 @@
-"""The baselines, each with two settings to tune."""
+"""The baselines: a plain augmented Lagrangian, and the rules that each field uses."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+import optax
 
 import alx
+from alx import methods
 
 
 class Baseline(NamedTuple):
-    make: Callable  # (first setting, second setting, bound) -> arguments of `alx.at_most` and its kin
-    settings: tuple[str, ...]
-    centre: tuple[float, ...]  # Powers of ten at which the search starts.
+    make: Callable  # (bound, *settings) -> (method, first λ)
+    settings: dict  # name -> the power of ten at which the search starts
+
+    def duals(self, job, settings):
+        def state(kind, bound):
+            method, first = self.make(bound, *settings)
+            return getattr(alx, kind)(bound, method=method, multiplier_init=first)
+
+        return {name: state(*constraint) for name, constraint in job.bounds.items()}
 
 
-class Geco(alx.methods.Method):
-    rate: jax.Array = 0.0
-
-    def init(self, multiplier, equality):
-        return jnp.zeros_like(multiplier)
-
-    def update(self, multiplier, mean, feedback):
-        mean = jnp.where(feedback.updates > 0, 0.99 * mean + 0.01 * feedback.violation, feedback.violation)
-        return multiplier * jnp.exp(self.rate * mean), mean
-
-
-class Controller(alx.methods.Method):
-    rate: jax.Array = 0.0
-
-    def update(self, multiplier, memory, feedback):
-        return multiplier * (1 + self.rate * jnp.clip(feedback.violation / feedback.bound, -0.2, 0.2)), memory
+def kl_controller(target, rate):
+    """λ ← λ·(1 + rate·clip(v / target, ±0.2))."""
+    as_logarithm = optax.stateless(lambda step, _: jnp.log1p(step))
+    return methods.multiplicative(optax.chain(optax.clip(0.2 * target), optax.sgd(rate / target), as_logarithm))
 
 
 BASELINES = {
-    "augmented": Baseline(lambda rho, step: {"method": alx.methods.phr(rho, rho * step)}, ("ρ", "step / ρ"), (0, -2)),
-    "PID": Baseline(lambda kp, ki: {"method": alx.methods.pid(kp, kp * ki)}, ("kp", "ki / kp"), (0, -2)),
-    "ascent": Baseline(
-        lambda step, start: {"method": alx.methods.pid(0.0, step), "multiplier_init": start},
-        ("step", "first λ"),
-        (-2, -1),
+    "augmented": Baseline(lambda _, rho, step: (methods.phr(rho, rho * step), 0.0), {"rho": 0, "step / rho": -2}),
+    "fixed penalty": Baseline(lambda _, rho: (methods.phr(rho, 0.0), 0.0), {"rho": 0}),
+    "PID": Baseline(lambda _, kp, ki: (methods.pid(kp, kp * ki), 0.0), {"kp": 0, "ki / kp": -2}),
+    "nuPI": Baseline(lambda _, kp, ki: (methods.nu_pi(kp, kp * ki), 0.0), {"kp": 0, "ki / kp": -2}),
+    "ascent": Baseline(lambda _, step, first: (methods.lagrangian(optax.sgd(step)), first), {"step": -2, "first": -1}),
+    "restarts": Baseline(
+        lambda _, step, first: (methods.lagrangian(optax.sgd(step), restarts=True), first), {"step": -2, "first": -1}
     ),
-    "fixed penalty": Baseline(lambda rho: {"method": alx.methods.phr(rho, 0.0)}, ("ρ",), (0,)),
     "GECO": Baseline(
-        lambda rate, start: {"method": Geco(rate), "multiplier_init": start}, ("rate", "first λ"), (-3, 0)
+        lambda _, rate, first: (methods.multiplicative(optax.sgd(rate), smoothing=0.99), first),
+        {"rate": -3, "first": 0},
     ),
+    "SAC": Baseline(lambda _, rate, first: (methods.multiplicative(optax.adam(rate)), first), {"rate": -3, "first": 0}),
     "KL controller": Baseline(
-        lambda rate, start: {"method": Controller(rate), "multiplier_init": start}, ("rate", "first λ"), (-1, -1)
+        lambda bound, rate, first: (kl_controller(bound, rate), first), {"rate": -1, "first": -1}
     ),
 }

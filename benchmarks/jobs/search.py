@@ -19,7 +19,7 @@ def runner(job, baseline):
 
     @jax.jit
     def run(settings, seed):
-        duals = training.duals_of(job, **BASELINES[baseline].make(*settings))
+        duals = BASELINES[baseline].duals(job, settings)
         params, values, _ = training.train(job, jax.random.key(seed), duals)
         return scoring.score(job, params, values)
 
@@ -44,7 +44,7 @@ def tune(job, baseline):
     A grid of five decades for each setting is tried on one seed. From its best point, the search climbs by
     half decades and then by quarters, on four seeds, for as far as it gains.
     """
-    run, centre = runner(job, baseline), BASELINES[baseline].centre
+    run, centre = runner(job, baseline), BASELINES[baseline].settings.values()
     once = functools.cache(lambda powers, seed: run(10.0 ** np.array(powers), seed))
 
     def around(point, shifts):
@@ -63,7 +63,7 @@ def tune(job, baseline):
 def record_for(job):
     """What marks.json holds for a job."""
     found = {baseline: tune(job, baseline) for baseline in (job.usual, "augmented")}
-    better = best_of(job, {baseline: runs for baseline, (_, runs) in found.items()})
+    better = best_of(job, {baseline: [np.median(runs, 0)] for baseline, (_, runs) in found.items()})
     baselines = {
         baseline: {
             "settings": dict(zip(BASELINES[baseline].settings, settings, strict=True)),

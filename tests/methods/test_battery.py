@@ -10,7 +10,7 @@ from flax import serialization
 from scipy import optimize
 
 import alx
-from tests.helpers import close, descend, feed, minimize, slope, toward
+from tests.helpers import close, descend, feed, minimize, on_replicas, slope, toward
 
 
 class Ascent(alx.methods.Method):
@@ -28,60 +28,75 @@ METHODS = {
     "lagrangian": alx.methods.lagrangian(optax.sgd(0.01, momentum=0.5)),
     "pid": alx.methods.pid(1.0, 0.05, 0.5, smoothing=0.5),
     "user's": Ascent(),
+    "nu_pi": alx.methods.nu_pi(1.0, 0.05, smoothing=0.5),
+    "multiplicative": alx.methods.multiplicative(optax.sgd(0.03), smoothing=0.5),
+    "restarts": alx.methods.lagrangian(optax.sgd(0.02), restarts=True),
     "rectified": alx.methods.rectified(0.02, update_examples=1),
 }
-SMOOTH = [name for name in METHODS if name != "rectified"]
+ONE_SIDED = ["multiplicative", "restarts", "rectified"]
+SMOOTH = [name for name in METHODS if name not in ("restarts", "rectified")]
+SIGNED = [name for name in METHODS if name not in ONE_SIDED]
 
 
-def every_bound(method, shape=()):
+def for_each(names):
+    """The published rules are marked slow here, as test_published.py checks them in the default run."""
+    slow = "nu_pi", "multiplicative", "restarts"
+    return pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in slow)) for n in names])
+
+
+def every_bound(name, shape=(), **settings):
+    method = METHODS[name].replace(**settings)
     makers = [alx.at_most, alx.at_least, lambda b, **options: alx.between(b - 1, b + 1, **options)]
-    makers += [] if type(method) is type(METHODS["rectified"]) else [alx.equal_to]
+    makers += [] if name in ONE_SIDED else [alx.equal_to]
     return [make(0.0, shape=shape, method=method) for make in makers]
 
 
 @pytest.mark.parametrize("wrapped", [False, True], ids=["by hand", "constrained"])
-@pytest.mark.parametrize("name", SMOOTH)
+@for_each(SMOOTH)
 def test_it_finds_the_kkt_point(name, wrapped):
-    duals, target = every_bound(METHODS[name], 3), np.tile([2.0, -3.0, 0.5], (4, 1))
+    duals = every_bound(name, 3)
+    target = np.tile([2.0, -3.0, 0.5], (len(duals), 1))
     if wrapped:
-        path, state = descend(alx.constrained(optax.sgd(0.05), list, duals), toward(target), jnp.zeros((4, 3)), 4000)
+        path, state = descend(
+            alx.constrained(optax.sgd(0.05), list, duals), toward(target), jnp.zeros(target.shape), 4000
+        )
         duals = state.duals
     else:
-        path, duals = minimize(
-            lambda x, _: (toward(target)(x), list(x)), np.zeros((4, 3)), duals, optax.sgd(0.05), 4000
-        )
-    close(path[-1], [[0, -3, 0], [2, 0, 0.5], [1, -1, 0.5], [0, 0, 0]], 1e-3)
+        path, duals = minimize(lambda x, _: (toward(target)(x), list(x)), 0 * target, duals, optax.sgd(0.05), 4000)
+    close(path[-1], [[0, -3, 0], [2, 0, 0.5], [1, -1, 0.5], [0, 0, 0]][: len(duals)], 1e-3)
     close(
         np.array([dual.multiplier for dual in duals]),
-        [[2, 0, 0.5], [0, 3, 0], [1, -2, 0], [2, -3, 0.5]],
+        [[2, 0, 0.5], [0, 3, 0], [1, -2, 0], [2, -3, 0.5]][: len(duals)],
         1e-3,
     )
     report = alx.report(duals)
     assert report.feasible and not report.findings
 
 
-@pytest.mark.parametrize("name", METHODS)
+@for_each(METHODS)
 def test_state_is_stable_resumable_capped_and_never_nan(name):
-    start = every_bound(METHODS[name].replace(max_multiplier=1e-6))
+    start = every_bound(name, max_multiplier=1e-6)
     step = jax.jit(lambda duals, g: alx.observe(duals, alx.penalty(duals, [g] * len(duals))[1])[0])
     duals = start
     for g in [3.0] * 25 + [np.nan, -np.inf]:
         duals = step(duals, g)
     chex.assert_tree_all_finite(duals)
-    assert jax.tree.map(jax.typeof, duals) == jax.tree.map(jax.typeof, start)
-    np.testing.assert_allclose([dual.multiplier for dual in duals], [1e-6, 0, 1e-6, 1e-6][: len(duals)], 1e-6)
+    assert jax.tree.flatten(jax.tree.map(jax.typeof, duals)) == jax.tree.flatten(jax.tree.map(jax.typeof, start))
+    np.testing.assert_allclose([dual.multiplier for dual in duals if dual.kind in ("at_most", "equal_to")], 1e-6, 1e-6)
+    if name != "multiplicative":  # On a slack side its λ only decays.
+        np.testing.assert_allclose([dual.multiplier for dual in duals[1:3]], [0, 1e-6], 1e-6)
     restored = serialization.from_bytes(start, serialization.to_bytes(duals))
     chex.assert_trees_all_equal(step(restored, -2.0), step(duals, -2.0))
 
 
-@pytest.mark.parametrize("name", METHODS)
+@for_each(METHODS)
 def test_a_bad_value_gives_a_bad_penalty_and_slope(name):
-    for dual in every_bound(METHODS[name]):
+    for dual in every_bound(name):
         values = jnp.array([np.nan, np.inf, -np.inf])
         assert not np.isfinite(jax.vmap(lambda g, d=dual: jnp.stack([alx.penalty(d, g)[0], slope(d, g)]))(values)).any()
 
 
-@pytest.mark.parametrize("name", METHODS)
+@for_each(METHODS)
 def test_indexed_and_weighted_states_agree_with_dense(name):
     values, order = np.random.default_rng(0).normal(0.5, size=(30, 3)), np.array([2, 0, 1])
     start = alx.at_most(0.0, shape=3, method=METHODS[name])
@@ -94,7 +109,30 @@ def test_indexed_and_weighted_states_agree_with_dense(name):
     close(feed(start, [alx.Measurement(v, weight=8) for v in values]).multiplier, dense.multiplier, 1e-5)
 
 
-@pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.parametrize("name", ONE_SIDED)
+def test_a_one_sided_method_refuses_an_equality(name):
+    with pytest.raises(ValueError, match="cannot hold an equality"):
+        alx.equal_to(0.0, method=METHODS[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["pmap", "shard_map"])
+def test_replicas_agree_with_one_device(mode):
+    def run(duals, shards, axis_name="batch"):
+        def step(duals, batch):
+            violations = alx.penalty(duals, dict.fromkeys(duals, batch.mean(0)), axis_name=axis_name)[1]
+            return alx.observe(duals, violations, axis_name=axis_name)[0], None
+
+        return {name: dual.multiplier for name, dual in jax.lax.scan(step, duals, shards.swapaxes(0, 1))[0].items()}
+
+    duals = {name: alx.between(-0.1, 0.1, shape=3, method=method) for name, method in METHODS.items()}
+    values = np.random.default_rng(0).normal([0.6, 0.0, -0.6], size=(8, 20, 3))
+    expected = run(duals, values, None)
+    assert all(multiplier.any() for multiplier in expected.values())
+    close(on_replicas(mode, run, duals, values), expected, 1e-5)
+
+
+@for_each(SMOOTH)
 def test_alternating_updates(name):
     def step(carry, _):
         def objective(x, dual):
@@ -108,7 +146,7 @@ def test_alternating_updates(name):
     close((x, dual.multiplier), (1, 1), 1e-3)
 
 
-@pytest.mark.parametrize("name", SMOOTH)
+@for_each(SIGNED)
 def test_jaynes_die(name):
     def problem(logits, _):
         p = jax.nn.softmax(logits)
@@ -119,7 +157,7 @@ def test_jaynes_die(name):
     close(dual.multiplier, -0.37105, 1e-4)
 
 
-@pytest.mark.parametrize("name", SMOOTH)
+@for_each(SIGNED)
 def test_least_squares_matches_scipy(name):
     random = np.random.default_rng(1)
     a, b, c = random.normal(size=(20, 5)) / 20**0.5, random.normal(size=20), random.normal(size=(3, 5))

@@ -61,7 +61,7 @@ def dense(layer, x):
 
 
 def norm(model, layer, x):
-    x = jax.nn.standardize(x, epsilon=model.epsilon, algorithm="stable")
+    x = (x - x.mean(axis=2, keepdims=True)) * jax.lax.rsqrt(x.var(axis=2, keepdims=True) + model.epsilon)
     return x * layer["weight"][None, None] + layer["bias"][None, None]
 
 

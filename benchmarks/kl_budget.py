@@ -12,21 +12,20 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import alx
 from examples import kl_budget
 
-BUDGETS = (0.3, 3.0)
+FIRST = {0.3: 0.7, 3.0: 0.33}  # For each budget, 1.5 times the coefficient that an earlier run settled around.
 PEAK_WINDOW = 10
 
 
-class AdaptiveKL(alx.methods.Method):
-    """The coefficient moves by at most 20% in `horizon` updates, toward the side that the KL's error asks for."""
-
-    horizon: float = 10.0
-
-    def update(self, multiplier, memory, feedback):
-        return multiplier * (1 + jnp.clip(feedback.violation / feedback.bound, -0.2, 0.2) / self.horizon), memory
+def adaptive_kl(budget, first, horizon):
+    """β ← β·(1 + clip(KL / budget − 1, ±0.2) / horizon), from β = `first`."""
+    as_logarithm = optax.stateless(lambda step, _: jnp.log1p(step))
+    steps = optax.chain(optax.clip(0.2 * budget), optax.sgd(1 / (horizon * budget)), as_logarithm)
+    return alx.at_most(budget, method=alx.methods.multiplicative(steps), multiplier_init=first)
 
 
 def run(name, dual, budget, args):
@@ -55,22 +54,25 @@ def run(name, dual, budget, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--methods", nargs="+", choices=["auto", "adaptive"], default=["auto", "adaptive"])
-    parser.add_argument("--budgets", nargs="+", type=float, default=BUDGETS)
-    parser.add_argument("--first", type=float, default=0.2, help="the controller's first coefficient")
-    parser.add_argument("--horizon", type=float, default=10.0, help="the controller's horizon, in updates")
+    parser.add_argument("--budgets", nargs="+", type=float, default=list(FIRST))
+    parser.add_argument("--first", type=float, help="the controller's first coefficient; by default the tuned one")
+    parser.add_argument("--horizon", type=float, default=40.0, help="the controller's horizon, in updates")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--updates", type=int, default=kl_budget.UPDATES)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--logs", type=Path, help="a folder for each run's figures at every update")
     args = parser.parse_args()
+    if "adaptive" in args.methods and args.first is None and not FIRST.keys() >= set(args.budgets):
+        parser.error(f"The controller is tuned only for the budgets {list(FIRST)}. Give --first.")
     if args.logs:
         args.logs.mkdir(parents=True, exist_ok=True)
     for budget in args.budgets:
         if "auto" in args.methods:
             run("auto", alx.at_most(budget), budget, args)
         if "adaptive" in args.methods:
-            dual = alx.at_most(budget, method=AdaptiveKL(horizon=args.horizon), multiplier_init=args.first)
-            run(f"adaptive_first{args.first:g}_horizon{args.horizon:g}", dual, budget, args)
+            first = FIRST[budget] if args.first is None else args.first
+            name = f"adaptive_first{first:g}_horizon{args.horizon:g}"
+            run(name, adaptive_kl(budget, first, args.horizon), budget, args)
 
 
 if __name__ == "__main__":

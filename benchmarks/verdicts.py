@@ -129,14 +129,15 @@ def controlled(method, lengths, runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=400)
+    parser.add_argument("--runs", type=int, default=300)
     parser.add_argument("--steps", type=int, nargs="+", default=[100, 1000, 10_000, 100_000])
     args = parser.parse_args()
     lengths = sorted(args.steps)
 
     def line(name, cells):
         print(
-            f"| {name} | " + " | ".join(" / ".join(f"{100 * x:.3g}" for x in cell) for cell in cells) + " |", flush=True
+            f"| {name} | " + " | ".join(" / ".join(f"{round(100 * x, 1):g}" for x in cell) for cell in cells) + " |",
+            flush=True,
         )
 
     print("Percent of runs: wrongly feasible / wrongly violated / right in a clear case.\n")

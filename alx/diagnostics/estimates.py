@@ -20,7 +20,7 @@ ALPHA = 0.023  # For each end: two standard errors. It leaves half of 5% for noi
 WANDER = 0.7  # The mean's error, as a share of the level's. Independent noise gives 0.43; slow noise needs more.
 LEVEL = 0.75  # The level's error, as a share of the noise about it: enough for noise that lasts ten steps.
 INDEPENDENCE = 1.3  # Roughness over noise, below which the noise is taken to persist. Gaussian noise has 2.
-ROUGHNESS = 5  # The error of one reading, in roughnesses. Ten times Gaussian noise's, to cover faded rare events.
+ROUGHNESS = 5  # Times z², the roughnesses that one reading may be off: enough to recall a rare event for half a run.
 
 
 class Estimate(NamedTuple):
@@ -76,7 +76,8 @@ def of_history(history: History, count: Any, chances: int = 1) -> Estimate:
     fifth = around(history.mean, error, z * error, readings).only(count >= FEW)
 
     error = LEVEL * persistence * noise * (1 + FORTIETH / steps)
-    fortieth = around(history.level, error, z * error, readings * FIFTH / FORTIETH).only(count >= FEW)
+    widening = z / -special.ndtri(ALPHA)  # This error rests on few readings, so its tails are longer than normal.
+    fortieth = around(history.level, error, z * widening * error, readings * FIFTH / FORTIETH).only(count >= FEW)
 
     # Whatever independent noise is like, two readings in a row are k spreads out once in k⁴ at most.
     margin = 2 * chances**0.25 * persistence * history.spread * np.maximum(FEW / steps, 1)

@@ -17,7 +17,7 @@ from alx.multipliers.state import DualState
 
 PATIENCE = 100  # Observations before a lasting violation is more than a start from outside.
 OVERSHOOT = 600  # Likewise for a start from inside, where λ cannot begin until the bound is crossed.
-LEAD = 1 / (FIFTH + 1) - 1 / (FORTIETH + 1)  # The share of the run by which `level` is more recent than `mean`.
+MEAN_LAG, LEVEL_LAG = 1 / (FIFTH + 1), 1 / (FORTIETH + 1)  # The shares of the run by which the two trail it.
 CRAWL = 10  # A value that needs more than this many runs to reach its bound is not on its way there.
 DROWNING = 100  # Penalty over loss. At the optimum they are of one size.
 SPIKE = 30  # λ over its settled level. A transit to a new level overshoots by a few times.
@@ -42,13 +42,22 @@ class Run(NamedTuple):
     @property
     def runs_to_go(self) -> Any:
         """How many more runs of this length the value needs to reach its bound, at its recent pace."""
-        pace = (self.excess(self.history.mean) - self.excess(self.history.level)) / LEAD
+        mean, level, latest = map(self.excess, (self.history.mean, self.history.level, self.history.latest))
+        # The mean still remembers a fall that has ended, so the latest reading must bear it out, noise allowing.
+        pace = np.minimum((mean - level) / (MEAN_LAG - LEVEL_LAG), (level - latest + self.noise) / LEVEL_LAG)
         return np.divide(self.excess(self.value), pace, out=np.full(pace.shape, np.inf), where=pace > 0)
 
     @property
-    def push(self) -> Any:
-        """The size of the penalty."""
-        return self.multiplier * np.maximum(self.excess(self.value), self.tolerance)
+    def noise(self) -> Any:
+        """How far one reading may stray: four standard deviations, if they are Gaussian."""
+        return 2 * self.history.roughness
+
+    @property
+    def bound_size(self) -> Any:
+        return abs(np.asarray(self.state.bound)).reshape(*self.state.shape, -1).max(-1)
+
+    def penalty(self, least_excess: Any) -> Any:
+        return self.multiplier * np.maximum(self.excess(self.value), least_excess)
 
     @property
     def best(self) -> Any:
@@ -58,8 +67,7 @@ class Run(NamedTuple):
 def is_unmet(run: Run) -> Any:
     """The bound is broken, has been for long, and would not be met in a run of twice the length."""
     lasting = run.excess(run.history.mean) > 2 * run.history.wander
-    size = abs(np.asarray(run.state.bound)).reshape(*run.state.shape, -1).max(-1)
-    may_be_overshoot = was_met(run) & (run.excess(run.value) < np.maximum(size, -run.excess(run.best)))
+    may_be_overshoot = was_met(run) & (run.excess(run.value) < np.maximum(run.bound_size, -run.excess(run.best)))
     is_late = run.count >= np.where(may_be_overshoot, OVERSHOOT, PATIENCE)
     return run.violated & lasting & is_late & (run.runs_to_go > 1) & ~is_never_updated(run)
 
@@ -70,7 +78,8 @@ def is_capped(run: Run) -> Any:
 
 
 def is_too_weak(run: Run) -> Any:
-    return run.push < run.summary.usual_loss
+    """Even a violation as great as the bound would be outweighed by the loss."""
+    return run.penalty(run.bound_size) < run.summary.usual_loss
 
 
 def is_approaching(run: Run) -> Any:
@@ -81,7 +90,7 @@ def is_approaching(run: Run) -> Any:
 
 def has_not_moved(run: Run) -> Any:
     """But for noise, the value is not a tenth of the way from its worst to the bound."""
-    return run.excess(run.value) + 2 * run.history.roughness > 0.9 * run.summary.peak
+    return run.excess(run.value) + run.noise > 0.9 * run.summary.peak
 
 
 def was_met(run: Run) -> Any:
@@ -109,7 +118,7 @@ def oscillates(run: Run) -> Any:
 def drowns_the_loss(run: Run) -> Any:
     """The penalty dwarfs any loss seen, and acts on the model."""
     loss = run.summary.greatest_loss
-    return (run.push > DROWNING * loss) & (loss > 0) & ~(is_unmet(run) & has_not_moved(run))
+    return (run.penalty(run.tolerance) > DROWNING * loss) & (loss > 0) & ~(is_unmet(run) & has_not_moved(run))
 
 
 def has_spiked(run: Run) -> Any:
@@ -119,7 +128,7 @@ def has_spiked(run: Run) -> Any:
 
 
 def ratchets(run: Run) -> Any:
-    """A λ that cannot fall still rises, though the bound is not broken. Steady growth keeps it 10% over its price."""
+    """A λ that cannot fall still rises, though the bound is not broken. One at rest is within 1% of its price."""
     never_falls = np.all(run.state.method.admit(-jnp.ones(())) >= 0)
     return never_falls & ~run.violated & (run.multiplier > 1.01 * abs(run.history.price)) & (run.count >= OVERSHOOT)
 
@@ -142,7 +151,7 @@ Predicate = Callable[[Run], Any]
 CAUSES: dict[Predicate, str] = {
     is_capped: "The multiplier is at its cap: raise max_multiplier, or loosen the bound.",
     is_too_weak: (
-        "The multiplier is still too small to matter: a penalty of {push:.2g} beside a loss of {loss:.2g}. "
+        "A multiplier of {multiplier:.3g} is still too small to matter beside a loss of {loss:.2g}. "
         "Start it higher with multiplier_init, give it a greater step, or train for longer."
     ),
     is_approaching: (
@@ -214,7 +223,6 @@ def _figures(run: Run, index: tuple[int, ...]) -> dict[str, Any]:
     return {
         "best": run.best[index],
         "multiplier": run.multiplier[index],
-        "push": run.push[index],
         "steps_to_go": run.runs_to_go[index] * int(run.state.clock.steps),
         "loss": run.summary.usual_loss,
         "greatest_loss": run.summary.greatest_loss,

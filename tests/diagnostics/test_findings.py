@@ -34,6 +34,11 @@ TROUBLE = {
         partial(seen, 1.5 + 3 * 0.9**T + 0.3 * (T > 100), multiplier=RISING, loss=1),
         r"best value seen is 1\.5\. .*may be infeasible: loosen it to what was reached.$",
     ),
+    "barely infeasible": (partial(seen, 1.01 + 0.9**T, multiplier=RISING, loss=9), "may be infeasible"),
+    "a drift that may be noise": (
+        partial(seen, 1.5 + 3 * 0.8**T - T / 1200 + 0.01 * (-1) ** T, multiplier=RISING, loss=1),
+        "levelled off",
+    ),
     "no loss to go by": (
         partial(seen, 1.5 + 3 * 0.9**T, multiplier=RISING),
         "may be infeasible.*give observe the loss",
@@ -48,6 +53,14 @@ TROUBLE = {
 HEALTHY = {
     "just begun": partial(seen, 2 + 0 * T[:90], multiplier=1e-3, loss=1),
     "nearly there": partial(seen, 6 - T / 40, multiplier=1e-3, loss=1),
+    "nearly there, under noise": partial(seen, 6 - T / 40 - 0.1 * (-1) ** T, multiplier=1e-3, loss=1),
+    "a late excursion": partial(seen, [0.5] * 690 + [1.5] * 10, multiplier=1e-3, loss=1),
+    "a steady climb": partial(seen, 1 + T[:90] / 10),
+    "a first few steps": partial(seen, 1.9 ** T[:15]),
+    "a climb that is short of the start": partial(seen, [99.0] + [1.0] * 140 + list(1 + 1.5 ** T[:9])),
+    "ringing down slowly": partial(seen, 1 + 0.98**T * np.sin(T / 6), multiplier=1),
+    "a ripple": partial(seen, 1 + 0.003 * np.sin(T / 6), multiplier=1),
+    "briefly active": partial(seen, 0.5 + 0 * T, multiplier=SPIKED // 100),
     "overshooting": partial(seen, np.minimum(T / 50, 1.5), multiplier=1e-3, loss=1),
     "only just outside": partial(seen, [0.5] * 145 + [3] * 5, multiplier=1e-3, loss=1),
     "ringing down": partial(seen, 1 + 0.96**T * np.sin(T / 6), multiplier=1),

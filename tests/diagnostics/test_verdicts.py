@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import signal
 
 import alx
 from benchmarks import verdicts
@@ -29,8 +30,8 @@ def test_skewed_readings_over_the_bound_are_never_feasible():
 
 
 def test_heavy_tails_are_allowed_for():
-    readings = np.exp(2 * noise(100, 100) - 2)  # Their mean is 1, and their median 0.14.
-    assert answers(readings, 0.9).count(True) <= 5
+    readings = np.exp(2.5 * noise(200, 100) - 2.5**2 / 2)  # Their mean is 1, and their median 0.04.
+    assert answers(readings, 0.9).count(True) <= 10
 
 
 @pytest.mark.parametrize(("steps", "runs"), [(3000, 20), (150, 100)])
@@ -39,11 +40,22 @@ def test_rare_events_over_the_bound_are_not_feasible(steps, runs):
     assert answers(rates, 0.001).count(True) <= 0.05 * runs
 
 
-@pytest.mark.parametrize(("correlation", "steps"), [(0.9, 150), (0.99, 1000)])
-def test_slow_noise_is_not_taken_for_the_value(correlation, steps):
-    white = noise(60, steps + 500)
-    slow = verdicts.signal.lfilter([1], [1, -correlation], white)[:, 500:]
-    assert answers(1 + slow, 1.0).count(None) >= 55
+def slow_noise(correlation, runs, steps):
+    return signal.lfilter([1], [1, -correlation], noise(runs, steps + 500))[:, 500:]
+
+
+@pytest.mark.parametrize(
+    "runs",
+    [slow_noise(0.9, 300, 100), slow_noise(0.99, 60, 1000), noise(200, 8) ** 2 - 1, noise(200, 5) ** 2 - 1],
+    ids=["slow", "slower", "eight skewed readings", "five"],
+)
+def test_a_mean_on_the_bound_is_seldom_given_either_verdict(runs):
+    given = answers(1 + runs, 1.0)
+    assert max(given.count(True), given.count(False)) <= 0.05 * len(runs)
+
+
+def test_noise_that_happens_to_cancel_is_still_noise():
+    close(verdict(seen([0, 2] * 500)).uncertainty, 1 / np.sqrt(360), 1e-3)
 
 
 def test_a_group_counts_by_its_weight():
@@ -75,6 +87,11 @@ def test_parity_over_ten_groups_is_not_feasible_within_the_noise_of_the_small_on
 def test_one_of_many_noisy_elements_is_not_violated_by_chance():
     events = np.random.default_rng(0).random((20, 300, 45)) < 0.2
     assert answers(events, 0.2).count(False) <= 1
+    assert answers(1 + slow_noise(0.9, 20 * 45, 100).reshape(20, 45, 100).swapaxes(1, 2), 1.0).count(False) <= 1
+
+
+def test_many_exact_elements_are_feasible_as_soon_as_each_is():
+    assert alx.report(seen(1 + 30 * 0.9 ** np.arange(300)[:, None] + 1.2e-5 * noise(300, 45)))
 
 
 @pytest.mark.parametrize(("before", "after"), [(1000, 5), (1000, 200), (300, 20), (100, 50)])
@@ -99,7 +116,7 @@ def test_exact_runs_get_definite_answers_in_any_units(scale):
 
 
 def test_every_kind_is_judged():
-    readings = 0.1 * noise(500)
+    readings = np.append(0.1 * noise(499), 0.1)
     assert verdict(seen(readings, -0.1, make=alx.at_least)).status == "slack"
     assert verdict(seen(readings, 0.1, make=alx.at_least)).status == "violated"
     assert verdict(seen(readings, (-0.05, 0.05), make=alx.between)).status == "slack"

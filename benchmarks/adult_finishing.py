@@ -13,6 +13,8 @@ import optax
 
 import alx
 from alx import rates
+from alx.finishing.landscape import Landscape
+from alx.finishing.search import Search
 from examples import adult_data
 from examples.adult import BATCH, STEPS, model, tx
 
@@ -83,22 +85,25 @@ def assess(name, runs, training, test):
         accuracy = ((model.apply(params, data.features) > 0) == data.label).mean()
         return abs(values(params, data).value).max(), accuracy
 
-    rows = []
-    for params, duals in runs:
-        lines = []
-        finished, _ = alx.finish(params, values, duals, batches=[training], progress=lines.append)
-        rows.append(
-            [*(x for data in (training, test) for p in (params, finished) for x in measure(p, data)), len(lines)]
-        )
-    before, accuracy, after, kept, _, test_accuracy, held_out, test_kept, steps = np.array(rows).T
+    # `alx.finish`, taken apart only so that it compiles once for all the seeds.
+    land, rows, on_device = (
+        Landscape(runs[0][0], values, runs[0][1], [None], batches=[training]),
+        [],
+        jax.device_put((training, test)),
+    )
+    for params, _ in runs:
+        land.start, land.passes = params, 0
+        finished = land.params(Search(land, lambda line: None).run().move)
+        rows.append([*(x for data in on_device for p in (params, finished) for x in measure(p, data)), land.passes])
+    before, accuracy, after, kept, _, test_accuracy, held_out, test_kept, passes = np.array(rows).T
     cells = [
         f"{name}, {job.bound}",
-        f"{before.min():.4f} to {before.max():.4f}",
+        f"{before.min():.4f} to {before.max():.4f}, median {np.median(before):.4f}",
         f"{np.sum(after <= job.bound)} of {len(runs)}",
         *(f"{np.median(lost):.4f}, {lost.max():.4f}" for lost in (accuracy - kept, test_accuracy - test_kept)),
         f"{test_kept.min():.4f} to {test_kept.max():.4f}",
         f"{held_out.min():.3f} to {held_out.max():.3f}",
-        f"{np.median(steps):.0f}, {steps.max():.0f}",
+        f"{np.median(passes):.0f}, {passes.max():.0f}",
     ]
     print(f"| {' | '.join(cells)} |", flush=True)
 

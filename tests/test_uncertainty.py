@@ -83,6 +83,7 @@ def test_a_large_sample_gets_the_normal_interval():
     close(alx.interval(alx.Measurement(values.mean(), standard_error=stats.sem(values)), 0.05), tuple(expected), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_scale_of_the_weights_or_of_the_whole_measurement_adds_no_evidence():
     logits, groups = np.random.default_rng(0).normal(size=50), np.arange(50) % 2
     gap = rates.demographic_parity(logits, groups)

@@ -82,24 +82,28 @@ def measured(
 @functools.partial(jax.jit, static_argnames="count")
 def _tally(scores: Sequence[Any], weights: Array, groups: Any, sound: Array, limits: Any, count: int | None) -> Tally:
     steers = jnp.arange(len(weights), dtype=jnp.uint32) * np.uint32(GOLDEN) < np.uint32(STEERING_SHARE * 2**32)
-    members = jnp.stack([steers, ~steers])[None] & (weights != 0)[None, None]
-    if count is not None:
-        members = members[None] & (groups[None] == jnp.arange(count, dtype=groups.dtype)[:, None])[:, None, None]
+    cell = jnp.where(steers, tallies.STEERING, tallies.JUDGING) + (0 if count is None else 2 * groups.astype(int))
+    members = cell[None] == jnp.arange(2 * (count or 1), dtype=cell.dtype)[:, None]
+    weights = lax.stop_gradient(weights)
 
-    def cells(array: Any) -> Array:
-        return jnp.where(members, jnp.array(array, weights.dtype, ndmin=members.ndim), 0)
+    def weighed(scores: Scores) -> tuple[Array, Array]:
+        among, values = (jnp.where(weights != 0, jnp.asarray(x, weights.dtype), 0) for x in reversed(scores))
+        return weights * among, values
 
-    def sums(scores: Scores) -> Sums:
-        w = cells(lax.stop_gradient(weights)) * cells(scores.among)
+    def total(rows: Array) -> Array:
+        return jnp.where(members, jnp.array(rows, ndmin=2), 0).sum(-1)
+
+    def sums(w: Array, x: Array) -> Sums:
         # Bad input has to show as a NaN value, not as an absence.
-        return Sums(jnp.where(sound, w.sum(-1), 1), (w * cells(scores.values)).sum(-1) * jnp.where(sound, 1, jnp.nan))
+        return Sums(jnp.where(sound, total(w), 1), total(w * x) * jnp.where(sound, 1, jnp.nan))
 
-    hard, soft, sharp = scores
-    w, x = lax.stop_gradient((cells(weights) * cells(hard.among), cells(hard.values)))
-    squares, one = (w**2).sum(-1), jnp.ones(members.shape[:-1], weights.dtype)
-    centre = ratio((w**2 * x).sum(-1), squares)
-    spread = jnp.sqrt(ratio(((w * (x - centre[..., None])) ** 2).sum(-1), squares))
-    least, greatest = (end[..., 0] for end in tallies.extremes(x, x, w > 0, -1))
-    heaviest = w.max(-1, initial=0)
+    soft, sharp = (None if each is None else sums(*weighed(each)) for each in scores[1:])
+    w, x = (row[None] for row in lax.stop_gradient(weighed(scores[0])))
+    squares, one = total(w**2), jnp.ones(len(members), weights.dtype)
+    centre = ratio(total(w**2 * x), squares)
+    spread = jnp.sqrt(ratio(total((w * (x - centre[:, None])) ** 2), squares))
+    least, greatest = (end[:, 0] for end in tallies.extremes(x, x, members & (w > 0), -1))
+    heaviest = jnp.where(members, w, 0).max(-1, initial=0)
     scatter = Scatter(squares, centre, spread, heaviest, least, greatest, limits[0] * one, limits[1] * one, one)
-    return Tally(one, sums(hard), None if soft is None else sums(soft), None if sharp is None else sums(sharp), scatter)
+    shape = (1, 2) if count is None else (count, 1, 2)
+    return jax.tree.map(lambda cells: cells.reshape(shape), Tally(one, sums(*weighed(scores[0])), soft, sharp, scatter))

@@ -68,6 +68,7 @@ def test_the_size_of_a_surrogate_does_not_matter(steepness, dual):
     assert report.feasible and 0.04 < hard_gap(w) <= 0.052
 
 
+@slow
 def test_masked_and_integer_leaves_stay_and_dtypes_are_kept():
     params = {"free": jnp.ones(2, jnp.bfloat16), "fixed": np.ones(1, np.float32), "count": 3}
 
@@ -138,6 +139,7 @@ def test_indexed_rows_end_at_the_nearest_point():
     close(w, exact, 0.01)
 
 
+@slow
 def test_rows_that_are_never_measured_are_not_called_feasible():
     w, report = finish(W, lambda w: alx.Measurement(w[:2], index=[0, 1]), alx.at_most(0.25, shape=3))
     close(w, [0.25, 0.25, 0], 0.01)

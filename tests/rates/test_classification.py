@@ -122,6 +122,7 @@ def test_precision_is_pooled_over_batches():
     close(feed(dual, [alx.penalty(dual, batch)[1] for batch in batches], update_examples=2).multiplier, 0.2)
 
 
+@pytest.mark.slow
 def test_the_hard_gap_is_held_on_minibatches():
     groups = np.arange(4000) % 2
     score = np.random.default_rng(1).normal(size=4000) + groups

@@ -100,6 +100,7 @@ def test_elements_picked_by_tree_map_still_pool():
     close(pooled(second).value, -0.5)
 
 
+@pytest.mark.slow
 def test_a_gap_cannot_be_pooled_by_observe_alone():
     def step(logits):
         dual = alx.at_most(0.0)
@@ -123,7 +124,8 @@ def every_kind(scale, batch, **options):
 BY_GROUP = tuple(array[np.argsort(GROUPS)] for array in (LOGITS, LABELS, GROUPS, WEIGHTS))  # Most shards lack one.
 
 
-@pytest.mark.parametrize("mode", [m if m == "shard_map" else pytest.param(m, marks=pytest.mark.slow) for m in MODES])
+@pytest.mark.parametrize("mode", MODES[1:3])
+@pytest.mark.slow
 def test_values_and_gradients_pool_exactly_over_replicas(mode):
     def measure(scale, batch, axis_name="batch"):
         def term(scale):

@@ -12,7 +12,8 @@ from alx.multipliers.bounds import at_least, at_most, between, equal_to, init
 from alx.multipliers.gradients import value_and_grad
 from alx.multipliers.measurement import Measurement
 from alx.multipliers.observation import observe
-from alx.multipliers.penalties import penalty
+from alx.multipliers.penalties import penalty, pressure
+from alx.multipliers.readings import read_gradients
 from alx.multipliers.state import DualState
 from alx.multipliers.wrapper import ConstrainedState, constrained
 from alx.projection.layer import Outcome, project
@@ -47,10 +48,12 @@ __all__ = [
     "observe",
     "penalty",
     "plot",
+    "pressure",
     "project",
     "project_gradient",
     "projected",
     "rates",
+    "read_gradients",
     "report",
     "value_and_grad",
 ]

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 
 T = TypeVar("T")
 AxisName = Hashable | tuple[Hashable, ...] | None
@@ -38,6 +37,22 @@ def mean(tree: T, axis_name: AxisName) -> T:
     return lax.pmean(tree, axis_name)
 
 
+def mean_gradient(tree: T, axis_name: AxisName) -> T:
+    """The gradient of a mean over replicas, from what differentiating it gave each of them.
+
+    Where types track what varies, as under `shard_map`, each replica holds its share of it. Elsewhere each holds
+    an estimate of the whole. Differentiating a mean of something typed alike tells which.
+    """
+
+    def reduce(leaf: Any) -> Any:
+        if axis_name is None or not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact):
+            return leaf
+        share = jax.grad(lambda x: mean(x, axis_name))(leaf.real.sum(dtype=float))
+        return mean(leaf / share.astype(leaf.dtype), axis_name)
+
+    return jax.tree.map(reduce, tree)
+
+
 def total(tree: T, axis_name: AxisName) -> T:
     """Sum small arrays over replicas, in one collective per dtype however many there are."""
     if axis_name is None:
@@ -46,8 +61,10 @@ def total(tree: T, axis_name: AxisName) -> T:
     leaves, structure = jax.tree.flatten(tree)
     summed: dict[int, Any] = {}
     for dtype in dict.fromkeys(leaf.dtype for leaf in leaves):
-        flat, unravel = ravel_pytree({i: leaf for i, leaf in enumerate(leaves) if leaf.dtype == dtype})
-        summed |= unravel(lax.psum(flat, axis_name))
+        group = {i: leaf for i, leaf in enumerate(leaves) if leaf.dtype == dtype}
+        flat = lax.psum(jnp.concatenate([leaf.ravel() for leaf in group.values()]), axis_name)
+        for i, leaf in group.items():  # Sliced, since JAX 0.7 cannot transpose a split under shard_map.
+            summed[i], flat = flat[: leaf.size].reshape(leaf.shape), flat[leaf.size :]
     return jax.tree.unflatten(structure, [summed[i] for i in range(len(leaves))])
 
 

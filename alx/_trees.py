@@ -36,6 +36,13 @@ def copy(tree: T) -> T:
     return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), tree)
 
 
+def mapped(function: Callable[..., T], over: Array) -> Callable[..., T]:
+    """Map a function of scalars over every axis of `over`."""
+    for _ in over.shape:
+        function = jax.vmap(function)
+    return function
+
+
 def map_alike(function: Callable[..., T], calls: Sequence[tuple[PyTree, ...]]) -> list[T]:
     """`[function(*call) for call in calls]`, with one vmapped call for all that share structure and shapes."""
     groups: dict[Any, list[int]] = {}

@@ -4,7 +4,7 @@ from alx.methods.ascent import lagrangian, multiplicative
 from alx.methods.augmented import phr
 from alx.methods.classic import rectified
 from alx.methods.control import nu_pi, pid
-from alx.methods.protocol import Feedback, Method
+from alx.methods.protocol import Feedback, Method, Reading
 from alx.methods.self_tuning import auto
 
-__all__ = ["Feedback", "Method", "auto", "lagrangian", "multiplicative", "nu_pi", "phr", "pid", "rectified"]
+__all__ = ["Feedback", "Method", "Reading", "auto", "lagrangian", "multiplicative", "nu_pi", "phr", "pid", "rectified"]

@@ -1,13 +1,13 @@
 """What a dual rule has to provide."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
 from alx import _checks
-from alx._trees import PyTree
+from alx._trees import PyTree, mapped
 
 
 class Feedback(NamedTuple):
@@ -22,6 +22,7 @@ class Feedback(NamedTuple):
         floor: The least multiplier allowed: 0 for an inequality.
         ceiling: The greatest multiplier allowed.
         equality: Whether the constraint is an equality, as a Python bool.
+        observations: How many the window holds.
         shared: The memory that all the state's multipliers share.
     """
 
@@ -33,11 +34,31 @@ class Feedback(NamedTuple):
     floor: Array
     ceiling: Array
     equality: bool
+    observations: Any = 1
     shared: PyTree = None
 
     def clip(self, multiplier: Array) -> Array:
         """The nearest allowed multiplier."""
         return jnp.clip(multiplier, self.floor, self.ceiling)
+
+
+class Reading(NamedTuple):
+    """How the loss's gradient p stands to the constraint's gradient q. `read_gradients` makes one.
+
+    Each parameter counts by √|p·q|, so only those that both gradients touch have a say. If there are none,
+    all the figures are 0.
+
+    Attributes:
+        ratio: The geometric mean of |p / q|. At a KKT point it is λ.
+        opposition: From 1 if p and q pull every parameter opposite ways, to −1 if they pull each the same way.
+        slope: The geometric mean of |q|.
+        taken: False for a step on which the gradients were not read.
+    """
+
+    ratio: Array
+    opposition: Array
+    slope: Array
+    taken: Array
 
 
 class Method(struct.PyTreeNode, kw_only=True):
@@ -50,6 +71,7 @@ class Method(struct.PyTreeNode, kw_only=True):
     Attributes:
         update_examples: The cadence when `observe` is given none: 1 updates at every observation, 0 never.
         max_multiplier: A cap on |λ|, or None.
+        reads_gradients: Whether the class has a use for a `Reading`. If not, none is ever paid for.
 
     Example:
         >>> class SignAscent(alx.methods.Method):
@@ -64,6 +86,7 @@ class Method(struct.PyTreeNode, kw_only=True):
 
     update_examples: int = struct.field(pytree_node=False, default=1)
     max_multiplier: Array | None = None
+    reads_gradients: ClassVar[bool] = False
 
     def init(self, multiplier: Array, equality: bool) -> PyTree:
         """The memory that the method keeps for a constraint that starts at `multiplier`."""
@@ -85,9 +108,28 @@ class Method(struct.PyTreeNode, kw_only=True):
         """The memory that the method keeps once for all the multipliers of a state."""
         return None
 
-    def update_shared(self, multiplier: Array, memory: PyTree, feedback: Feedback, seen: Array) -> PyTree:
-        """The next shared memory, just before `update`, from arrays over all multipliers, `seen` or not."""
-        return feedback.shared
+    def update_all(
+        self, multiplier: Array, memory: PyTree, feedback: Feedback, seen: Array
+    ) -> tuple[Array, PyTree, PyTree]:
+        """`update` on arrays, with the next shared memory. Only the results for those `seen` are used."""
+
+        def update(multiplier: Array, memory: PyTree, own: dict[str, Any]) -> tuple[Array, PyTree]:
+            return self.update(multiplier, memory, feedback._replace(**own))
+
+        own = {name: getattr(feedback, name) for name in ("violation", "updates", "steps", "bound", "observations")}
+        return *mapped(update, seen)(multiplier, memory, own), feedback.shared
+
+    def wants_reading(self, shared: PyTree, states: int) -> Array:
+        """Whether to read the gradients at this step, when there are this many states to pay for."""
+        return jnp.array(self.reads_gradients)
+
+    def read(self, shared: PyTree, reading: Reading) -> PyTree:
+        """The shared memory, with a reading taken in."""
+        return shared
+
+    def lacks_readings(self, shared: PyTree) -> bool:
+        """Whether the rule has had to do without readings that it could use. The report then says so."""
+        return False
 
     def coefficient(self, memory: PyTree) -> Array:
         """ρ, the coefficient of the penalty's quadratic term."""

@@ -1,35 +1,109 @@
 """`value_and_grad`: a constrained step in one call."""
 
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Any, Protocol, Unpack
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from alx import _checks, _replicas
 from alx._replicas import AxisName
 from alx._trees import PyTree
-from alx.multipliers.measurement import Measurement
+from alx.multipliers.measurement import Measurement, checked
 from alx.multipliers.observation import CadenceOptions, Duals, observe
-from alx.multipliers.penalties import penalty
+from alx.multipliers.penalties import differentiable, terms_of, total
+from alx.multipliers.pooling import over_replicas
+from alx.multipliers.readings import readings_when_due
+from alx.multipliers.state import pair_up
 
 
-def value_and_grad(
-    terms: Callable[..., Any], has_aux: bool = False, axis_name: AxisName = None
-) -> Callable[..., tuple[Any, PyTree, Any]]:
-    """`penalty`, `jax.grad` and `observe` in one call."""
+class Step(Protocol):
+    def __call__(
+        self, params: PyTree, duals: Duals, *args: Any, **cadence: Unpack[CadenceOptions]
+    ) -> tuple[Any, PyTree, Duals]: ...
+
+
+def value_and_grad(terms: Callable[..., Any], has_aux: bool = False, axis_name: AxisName = None) -> Step:
+    """`penalty`, `jax.grad` and `observe` in one call. It is the way to get the most from `auto`.
+
+    Now and then it also takes the loss's and each constraint's gradient apart, on the same forward pass, and hands
+    `observe` a reading of them. That is about 60 times in the first 3,000 steps, and once in 200 after.
+
+    Args:
+        terms: `terms(params, *args)` returns the loss and what `penalty` takes. The loss may be a `Measurement`
+            with a surrogate, as in a policy gradient.
+        has_aux: Whether `terms` returns a third thing, to be passed on as it is.
+        axis_name: The replica axis. The loss, the values and the gradient are all reduced over it.
+
+    Returns:
+        A function `(params, duals, *args) -> (loss, grads, duals)`, with `(loss, aux)` first if `has_aux`. `grads`
+        is the gradient of the loss plus the penalty, `loss` has no penalty in it, and `duals` has observed this
+        batch. It takes `num_examples`, `update_examples`, `world_size` and `force` by keyword, for `observe`.
+
+    Example:
+        >>> step = alx.value_and_grad(lambda w, target: ((w - target) ** 2, w))
+        >>> loss, gradient, dual = step(2.0, alx.at_most(1.0, multiplier_init=0.5), 3.0)
+        >>> float(loss), float(gradient), int(dual.clock.updates)
+        (1.0, -1.5, 1)
+    """
+    if not callable(terms):
+        raise TypeError(f"terms must be a function of (params, *args) that returns (loss, values), but got {terms!r}.")
 
     def step(params: PyTree, duals: Duals, *args: Any, **cadence: Unpack[CadenceOptions]) -> tuple[Any, PyTree, Duals]:
-        def objective(params: PyTree) -> tuple[Array, Any]:
-            loss, values, *aux = terms(params, *args)
-            if isinstance(loss, Measurement):
-                loss = lax.stop_gradient(loss.value) + (loss.surrogate - lax.stop_gradient(loss.surrogate))
-            loss = _replicas.mean(_checks.single_float("loss", loss), axis_name)
-            term, violations = penalty(duals, values, axis_name=axis_name)
-            return loss + term, (loss, violations, aux)
+        def evaluate(params: PyTree) -> tuple[Array, PyTree, Any]:
+            loss, values, *aux = _returned(terms(params, *args), has_aux)
+            return _pooled_loss(loss, axis_name), values, aux
 
-        grads, (loss, violations, aux) = jax.grad(objective, has_aux=True)(params)
-        duals, _ = observe(duals, violations, loss=loss, axis_name=axis_name, **cadence)
-        return (loss, *aux) if has_aux else loss, _replicas.mean(grads, axis_name), duals
+        loss, _, aux, grads, violations, reading = differentiate(evaluate, params, duals, axis_name)
+        duals, _ = observe(duals, violations, loss=loss, reading=reading, axis_name=axis_name, **cadence)
+        return (loss, *aux) if has_aux else loss, grads, duals
 
     return step
+
+
+def differentiate(
+    evaluate: Callable[[PyTree], tuple[Array, PyTree, Any]],
+    params: PyTree,
+    duals: PyTree,
+    axis_name: AxisName,
+    finish: Callable[[PyTree, Array], PyTree] = lambda gradient, share: gradient,
+) -> tuple[Array, Array, Any, PyTree, PyTree, PyTree]:
+    """One forward pass of `evaluate`, which returns a pooled loss, the values and anything else.
+
+    Returns the loss, the penalty, that third thing, the gradient of loss + penalty, the violations and the
+    readings. Every gradient goes through `finish`, along with how much of the loss is in it.
+    """
+    entries, structure = pair_up(duals, None, "duals")
+
+    def outputs(params: PyTree) -> tuple[tuple[Array, Array], Any]:
+        loss, values, aux = evaluate(params)
+        terms, _ = terms_of(duals, values, axis_name)
+        parts = jnp.stack([loss, *(term.pressure for term in terms)])
+        return (parts, total(terms)), (loss, aux, [term.violation for term in terms])
+
+    (parts, penalty), pull, (loss, aux, violations) = jax.vjp(outputs, params, has_aux=True)
+
+    def gradient_of(mix: Array, of_penalty: float = 0.0) -> PyTree:
+        (gradient,) = pull((jnp.zeros_like(parts) + mix, jnp.full_like(penalty, of_penalty)))
+        return finish(_replicas.mean_gradient(gradient, axis_name), mix[0])
+
+    readings = readings_when_due([dual for _, dual, _ in entries], gradient_of)
+    # The readings come first, so that their gradients are freed before this one is made.
+    the_loss, readings = lax.optimization_barrier((jnp.zeros(len(parts)).at[0].set(1), readings))
+    grads = gradient_of(the_loss, 1.0)
+    return loss, penalty, aux, grads, structure.unflatten(violations), structure.unflatten(readings)
+
+
+def _returned(result: Any, has_aux: bool) -> tuple[Any, ...]:
+    if not isinstance(result, tuple | list) or len(result) != 2 + has_aux:
+        expected = "(loss, values, aux), as has_aux is True" if has_aux else "(loss, values). For a third, set has_aux"
+        got = f"{len(result)} things" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
+        raise TypeError(f"terms returned {got}, but must return {expected}.")
+    return tuple(result)
+
+
+def _pooled_loss(loss: Any, axis_name: AxisName) -> Array:
+    _checks.single_float("The loss", loss.value if isinstance(loss, Measurement) else loss)
+    (measured,), _ = over_replicas([checked("The loss", loss, ())], None, axis_name)
+    return differentiable(measured.value, measured.surrogate)

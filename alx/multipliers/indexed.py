@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from alx._numerics import ratio
-from alx._trees import all_finite
+from alx._trees import all_finite, select
 from alx.multipliers.measurement import Measurement
 from alx.multipliers.pooling import weights_of
 from alx.multipliers.state import DualState
@@ -68,13 +68,16 @@ def after_reading(part: DualState, index: Array) -> Array:
     return jnp.where(was_read, index, jnp.iinfo(index.dtype).max)
 
 
-def on_every_row_if(condition: Array, change: Callable[[DualState], DualState], state: DualState) -> DualState:
-    """`change(state)` if `condition` holds. Under `lax.cond` the state would be copied at every step."""
-    rows = state.shape[0]
-    block = min(rows, BLOCK)
+def on_every_row_if(
+    condition: Array, change: Callable[[DualState, Array | None], DualState], state: DualState
+) -> DualState:
+    """`change(rows, their index)` if `condition` holds. Under `lax.cond` the state would be copied at every step."""
+    if not state.shape:
+        return select(condition, change(state, None), state)
+    block = min(state.shape[0], BLOCK)
 
     def change_block(i: Array, state: DualState) -> DualState:
         index = i * block + jnp.arange(block, dtype=i.dtype)
-        return put_rows(state, index, change(take_rows(state, index)))
+        return put_rows(state, index, change(take_rows(state, index), index))
 
-    return lax.fori_loop(0, jnp.where(condition, -(-rows // block), 0), change_block, state)
+    return lax.fori_loop(0, jnp.where(condition, -(-state.shape[0] // block), 0), change_block, state)

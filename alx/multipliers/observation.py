@@ -12,6 +12,7 @@ from alx import _checks, _replicas
 from alx._numerics import is_finite
 from alx._replicas import AxisName
 from alx._trees import PyTree, map_alike, select
+from alx.methods.protocol import Reading
 from alx.multipliers import indexed, pooling, stepping
 from alx.multipliers.cadence import Cadence, batch_examples, cadence_of
 from alx.multipliers.measurement import Measurement, checked, one_class
@@ -38,6 +39,7 @@ class CadenceOptions(TypedDict, total=False):
 
 class Options(CadenceOptions, total=False):
     loss: ArrayLike | None
+    reading: PyTree
     axis_name: AxisName
 
 
@@ -54,6 +56,7 @@ def observe(
     world_size: int = 1,
     force: ArrayLike = False,
     loss: ArrayLike | None = None,
+    reading: PyTree = None,
     axis_name: AxisName = None,
 ) -> tuple[PyTree, PyTree]:
     """Add a violation to the open window, and update the multipliers if the window is due.
@@ -70,7 +73,9 @@ def observe(
             cadence off. None means the method's own: off for `init`, else every observation.
         world_size: The number of processes that each count `num_examples`, when there is no `axis_name`.
         force: Update now, unless the window is empty.
-        loss: The objective without the penalty. `auto` takes its first scale from it; others ignore it.
+        loss: The objective without the penalty. Without a `reading`, `auto` takes its scale from how far it moves.
+        reading: What `read_gradients` returned, in the structure of `state`. None, for all states or for some, on
+            steps without one.
         axis_name: The replica axis. Violations and `loss` are averaged over it, and `num_examples` summed.
 
     Returns:
@@ -91,6 +96,7 @@ def observe(
         _checks.single_float("force", force),
         _checks.single_float("loss", 0 if loss is None else loss) / _replicas.count(axis_name),
     )
+    readings = [given for _, _, given in pair_up(state, reading, "reading")[0]]
     pooled, batch = pooling.over_replicas(list(seen.values()), batch, axis_name)
     seen = dict(zip(seen, pooled, strict=True))
 
@@ -99,7 +105,9 @@ def observe(
     for default in dict.fromkeys(defaults):
         cadence = cadence_of(default if update_examples is None else update_examples, world_size, axis_name)
         step = functools.partial(_observe, batch=batch, cadence=cadence)
-        calls = {i: (dual, seen.get(i)) for i, (_, dual, _) in enumerate(entries) if defaults[i] == default}
+        calls = {
+            i: (dual, seen.get(i), readings[i]) for i, (_, dual, _) in enumerate(entries) if defaults[i] == default
+        }
         # Stacking indexed states would copy every row of them.
         results |= {i: step(*calls.pop(i)) for i in list(calls) if i in seen and seen[i].index is not None}
         results |= zip(calls, map_alike(step, list(calls.values())), strict=True)
@@ -112,27 +120,36 @@ def _sides_shape(state: DualState) -> tuple[int, ...]:
 
 
 @jax.jit
-def _observe(state: DualState, seen: Measurement | None, batch: Batch, cadence: Cadence) -> tuple[DualState, Array]:
-    seen, batch = lax.stop_gradient((seen, batch))
+def _observe(
+    state: DualState, seen: Measurement | None, reading: Reading | None, batch: Batch, cadence: Cadence
+) -> tuple[DualState, Array]:
+    seen, reading, batch = lax.stop_gradient((seen, reading, batch))
     if seen is None:
         seen = Measurement(jnp.zeros_like(state.bound), weight=jnp.zeros_like(state.bound))
     present = pooling.weights_of(seen) > 0
     usable = present & is_finite(seen.value) & cadence.valid & (sum(batch.examples) > 0)
     if seen.index is None:
-        return _advance(state, seen, usable, present & ~usable, batch, cadence)
+        return _advance(state, seen, usable, present & ~usable, reading, batch, cadence)
 
     usable &= indexed.in_range(seen, state.shape[0])
     means = indexed.over_repeats(seen, usable, state.shape[0])
     part = indexed.take_rows(state, means.index)
-    part, due = _advance(part, means, means.weight > 0, present & ~usable, batch, cadence)
+    part, due = _advance(part, means, means.weight > 0, present & ~usable, reading, batch, cadence)
     left_open = state.clock.examples.high > 0  # By earlier batches, on other rows.
     return indexed.on_every_row_if(due & left_open, _closed, indexed.put_rows(state, means.index, part)), due
 
 
 def _advance(
-    state: DualState, seen: Measurement, usable: Array, skipped: Array, batch: Batch, cadence: Cadence
+    state: DualState,
+    seen: Measurement,
+    usable: Array,
+    skipped: Array,
+    reading: Reading | None,
+    batch: Batch,
+    cadence: Cadence,
 ) -> tuple[DualState, Array]:
     rows, shared = parts_of(state)
+    shared = shared if reading is None else stepping.read(shared, reading)
     clock = select(usable.any(), shared.clock.add(batch.examples, batch.loss), shared.clock).skip(skipped)
     reached = cadence.on & cadence.valid & clock.examples.reaches(cadence.examples)
     due = (clock.examples.high > 0) & (reached | (batch.force != 0))
@@ -142,5 +159,7 @@ def _advance(
     return with_parts(state, *stepping.update(state.kind, rows, shared, due)), due
 
 
-def _closed(state: DualState) -> DualState:
-    return with_parts(state, *stepping.close_windows(state.kind, *parts_of(state), jnp.array(True)))
+def _closed(part: DualState, index: Array | None) -> DualState:
+    """Rows that an earlier batch left open. What all rows share has already had this update."""
+    rows, shared = parts_of(part)
+    return with_parts(part, stepping.update(part.kind, rows, shared, jnp.array(True))[0], shared)

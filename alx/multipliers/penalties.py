@@ -1,18 +1,26 @@
 """`penalty`: from constrained values to a term of the loss."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from alx._numerics import is_finite
+from alx._numerics import is_finite, ratio
 from alx._replicas import AxisName
-from alx._trees import PyTree, map_alike
+from alx._trees import PyTree, map_alike, mapped
 from alx.multipliers import indexed, pooling
 from alx.multipliers.measurement import Measurement, checked
-from alx.multipliers.sides import mapped, to_sides, violation_of
+from alx.multipliers.sides import Kind, net_multiplier, side_multipliers, to_sides, violation_of
 from alx.multipliers.state import DualState, pair_up, parts_of
+
+
+class Terms(NamedTuple):
+    """What one state makes of its value."""
+
+    penalty: Array
+    pressure: Array
+    violation: Any
 
 
 def penalty(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = None) -> tuple[Array, Any]:
@@ -37,19 +45,42 @@ def penalty(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = No
         >>> float(total), float(violations["recall"])
         (1.0, -0.25)
     """
+    terms, structure = terms_of(state, constraint_value, axis_name)
+    return total(terms), structure.unflatten([term.violation for term in terms])
+
+
+def pressure(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = None) -> Any:
+    """For each state, the number whose gradient `read_gradients` takes. The arguments are those of `penalty`.
+
+    For one constraint it is the violation. For an array it is Σ d·v, where d is λ scaled to an RMS of 1; until
+    there is a λ, d marks the elements that are broken, or else the one nearest its bound.
+
+    Example:
+        >>> float(jax.grad(lambda g: alx.pressure(alx.at_least(1.0), g))(3.0))
+        -1.0
+    """
+    terms, structure = terms_of(state, constraint_value, axis_name)
+    return structure.unflatten([term.pressure for term in terms])
+
+
+def terms_of(state: PyTree, constraint_value: PyTree, axis_name: AxisName) -> tuple[list[Terms], Any]:
+    """Each state's terms, and the structure of the states."""
     entries, structure = pair_up(state, constraint_value, "constraint_value")
     for name, _, given in entries:
         if isinstance(given, bool) or getattr(given, "dtype", None) == jnp.bool_:
             raise TypeError(f"{name} is a bool, which has no gradient. Pass the value itself, not a comparison.")
     measured = [checked(name, given, dual.shape) for name, dual, given in entries]
     measured, _ = pooling.over_replicas(measured, None, axis_name)
-    results = map_alike(_penalty, [(dual, m) for (_, dual, _), m in zip(entries, measured, strict=True)])
-    violations = [_as_given(v, given) for (_, v), (_, _, given) in zip(results, entries, strict=True)]
-    return jnp.array([term for term, _ in results]).sum(), structure.unflatten(violations)
+    results = map_alike(_terms, [(dual, m) for (_, dual, _), m in zip(entries, measured, strict=True)])
+    return [_as_given(terms, given) for terms, (_, _, given) in zip(results, entries, strict=True)], structure
 
 
-def _as_given(violation: Measurement, given: Any) -> Any:
-    return violation if isinstance(given, Measurement) else violation.value
+def total(terms: list[Terms]) -> Array:
+    return jnp.array([term.penalty for term in terms]).sum()
+
+
+def _as_given(terms: Terms, given: Any) -> Terms:
+    return terms if isinstance(given, Measurement) else terms._replace(violation=terms.violation.value)
 
 
 def measured_violation(state: DualState, measured: Measurement) -> Measurement:
@@ -62,26 +93,40 @@ def measured_violation(state: DualState, measured: Measurement) -> Measurement:
 
 
 @jax.jit
-def _penalty(state: DualState, measured: Measurement) -> tuple[Array, Measurement]:
+def _terms(state: DualState, measured: Measurement) -> Terms:
     state = lax.stop_gradient(state)
-    violation = measured_violation(state, measured)
+    observed = measured_violation(state, measured)
     if measured.index is not None:
         measured = indexed.over_repeats(measured, indexed.in_range(measured, state.shape[0]), state.shape[0])
         state = indexed.take_rows(state, measured.index)
-        violation = violation.replace(index=indexed.after_reading(state, violation.index))
-    return _terms(state, measured).sum(), violation
-
-
-def _terms(state: DualState, measured: Measurement) -> Array:
+        observed = observed.replace(index=indexed.after_reading(state, observed.index))
     rows, shared = parts_of(state)
-    value = measured.value
-    if measured.surrogate is not None:
-        value = lax.stop_gradient(value) + (measured.surrogate - lax.stop_gradient(measured.surrogate))
-    violation = violation_of(state.kind, rows.bound, value)
+    violation = violation_of(state.kind, rows.bound, differentiable(measured.value, measured.surrogate))
+    weight = to_sides(state.kind, pooling.weights_of(measured))
+    present = weight > 0
+    share = 1.0 if measured.weight is None else weight / rows.window.typical_with(jnp.where(present, weight, 1))
+
+    def summed(terms: Array) -> Array:
+        return jnp.where(present, share * terms, 0).sum()
+
     term = mapped(lambda lam, memory, v: shared.method.penalty(lam, memory, v, state.kind == "equal_to"), violation)
     # A rectifier would hide a bad value behind a zero slope.
-    terms = term(rows.multiplier, rows.memory, violation) + violation * jnp.where(is_finite(violation), 0, jnp.nan)
-    if measured.weight is None:
-        return terms
-    weight = to_sides(state.kind, pooling.weights_of(measured))
-    return jnp.where(weight > 0, weight / rows.window.typical_with(jnp.where(weight > 0, weight, 1)) * terms, 0)
+    held = term(rows.multiplier, rows.memory, violation) + violation * jnp.where(is_finite(violation), 0, jnp.nan)
+    direction = _direction(state.kind, rows.multiplier, lax.stop_gradient(violation), present)
+    return Terms(summed(held), summed(direction * violation), observed)
+
+
+def differentiable(value: Array, surrogate: Array | None) -> Array:
+    """The value, with the surrogate's gradient."""
+    return value if surrogate is None else lax.stop_gradient(value) + (surrogate - lax.stop_gradient(surrogate))
+
+
+def _direction(kind: Kind, multiplier: Array, violation: Array, present: Array) -> Array:
+    """How the penalty weighs the elements, or is about to, at an RMS of 1 over those that it weighs at all."""
+    present &= is_finite(violation)
+    pushed = jnp.where(present, side_multipliers(kind, net_multiplier(kind, multiplier)), 0)
+    broken = jnp.where(present & ((violation > 0) | (kind == "equal_to")), violation, 0)
+    nearest = present & (violation == jnp.max(violation, where=present, initial=-jnp.inf))
+    direction = jnp.where(pushed.any(), pushed, jnp.where(broken.any(), broken, nearest.astype(violation.dtype)))
+    direction *= ratio(1, abs(direction).max())
+    return direction * jnp.sqrt(ratio(jnp.count_nonzero(direction).astype(direction.dtype), jnp.sum(direction**2)))

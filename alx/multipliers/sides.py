@@ -1,13 +1,10 @@
 """Values, bounds and violations. `between` is two inequalities, whose two sides are on a trailing axis."""
 
-from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-T = TypeVar("T")
 Kind = Literal["at_most", "at_least", "equal_to", "between"]
 
 
@@ -49,10 +46,3 @@ def net_multiplier(kind: Kind, sides: Array) -> Array:
 
 def side_multipliers(kind: Kind, multiplier: Array) -> Array:
     return jnp.maximum(jnp.stack([-multiplier, multiplier], -1), 0) if kind == "between" else multiplier
-
-
-def mapped(function: Callable[..., T], over: Array) -> Callable[..., T]:
-    """Map a function of one scalar constraint over every axis of `over`."""
-    for _ in over.shape:
-        function = jax.vmap(function)
-    return function

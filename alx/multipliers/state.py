@@ -9,12 +9,12 @@ import optax
 from jax import Array
 
 from alx import _checks, _trees
-from alx._trees import PyTree
+from alx._trees import PyTree, mapped
 from alx.methods.protocol import Method
 from alx.multipliers import limits, packing
 from alx.multipliers.describing import describe
 from alx.multipliers.history import History, Summary
-from alx.multipliers.sides import Kind, mapped, net_multiplier, side_multipliers
+from alx.multipliers.sides import Kind, net_multiplier, side_multipliers
 from alx.multipliers.window import Clock, Window
 
 FORMAT = 2  # Of checkpoints. It covers every field of `Rows` and `Shared`, and their order.

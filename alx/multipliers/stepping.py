@@ -4,10 +4,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from alx._numerics import is_finite, ratio
-from alx._trees import all_finite, select
-from alx.methods.protocol import Feedback
-from alx.multipliers.sides import Kind, excess_of, least_side, mapped, net_multiplier, value_of, violation_of
+from alx._trees import all_finite, mapped, select
+from alx.methods.protocol import Feedback, Reading
+from alx.multipliers.sides import Kind, excess_of, least_side, net_multiplier, value_of, violation_of
 from alx.multipliers.state import Rows, Shared
+
+
+def read(shared: Shared, reading: Reading) -> Shared:
+    """Hand the method a reading of the gradients, if one was taken and is finite."""
+    memory = shared.method.read(shared.memory, reading)
+    return shared._replace(memory=select(reading.taken & all_finite((reading, memory)), memory, shared.memory))
 
 
 def add(
@@ -32,31 +38,18 @@ def add(
 
 
 def update(kind: Kind, rows: Rows, shared: Shared, due: Array) -> tuple[Rows, Shared]:
-    """If `due`, let the method look at all the open windows together, and then close each."""
-    memory = shared.method.update_shared(
-        rows.multiplier, rows.memory, _feedback(kind, rows, shared), rows.window.size > 0
-    )
-    shared = shared._replace(memory=select(due & all_finite(memory), memory, shared.memory))
-    rows, shared = close_windows(kind, rows, shared, due)
-    return rows, shared._replace(clock=select(due, shared.clock.closed(), shared.clock))
-
-
-def close_windows(kind: Kind, rows: Rows, shared: Shared, due: Array) -> tuple[Rows, Shared]:
     """If `due`, update each multiplier whose window is not empty. An update that is not finite is skipped."""
-    everyone = _feedback(kind, rows, shared)
-
-    def close(multiplier: Array, memory: Array, closing: Array, own: dict[str, Array]) -> tuple[Array, ...]:
-        feedback = everyone._replace(**own)  # type: ignore[arg-type]
-        moved, remembered = shared.method.update(multiplier, memory, feedback)
-        sound = all_finite((moved, remembered))
-        return *select(closing & sound, (feedback.clip(moved), remembered), (multiplier, memory)), closing & ~sound
-
-    closing = due & (rows.window.size > 0)
-    own = {field: getattr(everyone, field) for field in ("violation", "updates", "steps", "bound")}
-    multiplier, memory, failed = mapped(close, closing)(rows.multiplier, rows.memory, closing, own)
+    closing, feedback = due & (rows.window.size > 0), _feedback(kind, rows, shared)
+    multiplier, memory, shared_memory = shared.method.update_all(rows.multiplier, rows.memory, feedback, closing)
+    is_sound = all_finite(shared_memory)
+    sound = is_sound & mapped(all_finite, closing)((multiplier, memory))
+    moved, kept = (feedback.clip(multiplier), memory), (rows.multiplier, rows.memory)
+    multiplier, memory = mapped(select, closing)(closing & sound, moved, kept)
     window = select(closing, rows.window.closed(shared.clock.steps), rows.window)
-    rows = rows._replace(multiplier=multiplier, memory=memory, window=window)
-    return rows, shared._replace(clock=shared.clock.skip(failed))
+    return rows._replace(multiplier=multiplier, memory=memory, window=window), shared._replace(
+        memory=select(closing.any() & is_sound, shared_memory, shared.memory),
+        clock=select(due, shared.clock.closed(), shared.clock).skip(closing & ~sound),
+    )
 
 
 def _feedback(kind: Kind, rows: Rows, shared: Shared) -> Feedback:
@@ -71,5 +64,6 @@ def _feedback(kind: Kind, rows: Rows, shared: Shared) -> Feedback:
         floor=-ceiling if kind == "equal_to" else jnp.zeros_like(ceiling),
         ceiling=ceiling,
         equality=kind == "equal_to",
+        observations=rows.window.size,
         shared=shared.memory,
     )

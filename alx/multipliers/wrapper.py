@@ -1,5 +1,6 @@
 """`constrained`: multipliers carried inside an Optax optimizer's state."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,13 +10,15 @@ import optax
 from jax import Array
 
 from alx import _replicas, _trees, _wrappers
+from alx._numerics import plus
 from alx._replicas import AxisName
 from alx._trees import PyTree
+from alx.multipliers.gradients import differentiate
 from alx.multipliers.measurement import Measurement
 from alx.multipliers.observation import observe
-from alx.multipliers.penalties import penalty
 from alx.multipliers.pooling import weights_of
-from alx.multipliers.state import DualState, pair_up
+from alx.multipliers.settings import Settings
+from alx.multipliers.state import DualState, pair_up, rule_of
 
 
 @_wrappers.AddsGradient.register
@@ -43,7 +46,8 @@ def constrained(
     """`penalty` and `observe` as an Optax wrapper, for loops that only know an optimizer.
 
     Each update differentiates the penalty, adds that to the gradient, runs `optimizer` and observes the
-    violation. This costs a forward and a backward pass of `constraint_fn`. When the constraint or a gradient
+    violation, with the same readings of the gradients as `value_and_grad` takes. This costs a forward and a
+    backward pass of `constraint_fn`. When the constraint or a gradient
     is not finite, the update is zero, the state is kept and the skip is counted.
 
     `update` needs `params`. It reads `constraint_args=`, `value=` or `loss=`, and `num_examples=`, and passes
@@ -52,7 +56,8 @@ def constrained(
     Args:
         optimizer: The optimizer of the parameters. It may be `projected`.
         constraint_fn: `constraint_fn(params, *constraint_args)` returns what `penalty` takes.
-        duals: A `DualState`, or any pytree of them.
+        duals: A `DualState`, or any pytree of them. If the wrapper is built again with another bound or setting,
+            as `optax.inject_hyperparams` does, the run goes on under that.
         axis_name: The replica axis. The gradient given to `update` must already be averaged over it.
 
     Example:
@@ -65,55 +70,60 @@ def constrained(
     inner = _wrappers.inner_optimizer(optimizer)
     _wrappers.check_function("constraint_fn", constraint_fn)
     entries, structure = pair_up(duals, None, "duals")
-    initial = structure.unflatten([_with_cadence(dual) for _, dual, _ in entries])
+    given = [Settings.of(_with_cadence(dual)) for _, dual, _ in entries]
 
     def init(params: PyTree) -> ConstrainedState:
-        return ConstrainedState(_trees.copy(initial), jnp.zeros((), jnp.int32), inner.init(params))
+        first = [settings.stamped(_with_cadence(dual)) for settings, (_, dual, _) in zip(given, entries, strict=True)]
+        return ConstrainedState(structure.unflatten(first), jnp.zeros((), jnp.int32), inner.init(params))
 
     def update(
         updates: PyTree, state: ConstrainedState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, ConstrainedState]:
         args = _wrappers.constraint_args(params, extra_args)
+        held = zip(given, structure.flatten_up_to(state.duals), strict=True)
+        duals = structure.unflatten([settings.adopted_if_new(dual) for settings, dual in held])
+
+        def evaluate(point: PyTree) -> tuple[Array, PyTree, None]:
+            return jnp.zeros(()), _wrappers.call(constraint_fn, point, args), None
+
+        def with_loss(push: PyTree, share: Array) -> PyTree:
+            return jax.tree.map(functools.partial(_added, share), updates, push)
 
         point = jax.tree.map(_trainable, params, updates)
-
-        def term(point: PyTree) -> tuple[Array, PyTree]:
-            return penalty(state.duals, _wrappers.call(constraint_fn, point, args), axis_name=axis_name)
-
-        (value, violations), push = jax.value_and_grad(term, has_aux=True, allow_int=True)(point)
-        push = jax.tree.map(lambda leaf: leaf if _trees.is_inexact(leaf) else jnp.zeros(leaf.shape), push)
-        updates = jax.tree.map(_added, updates, _replicas.mean(push, axis_name))
-        sound = _trees.all_finite((value, updates))
-        updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
+        _, penalty, _, grads, violations, reading = differentiate(evaluate, point, duals, axis_name, with_loss)
+        sound = _trees.all_finite((penalty, grads))
+        steps, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
         duals, _ = observe(
-            state.duals,
+            duals,
             structure.unflatten([_absent_unless(sound, v, axis_name) for v in structure.flatten_up_to(violations)]),
             num_examples=extra_args.get("num_examples", 1),
             loss=extra_args.get("value", extra_args.get("loss")),
+            reading=jax.tree.map(lambda x: jnp.where(sound, x, jnp.zeros_like(x)), reading),
             axis_name=axis_name,
         )
-        return _trees.select(sound, updates, optax.tree.zeros_like(updates)), ConstrainedState(
-            duals,
-            state.skipped + jnp.where(sound, 0, 1),
-            _trees.select(sound, inner_state, state.inner_state),
+        return _trees.select(sound, steps, optax.tree.zeros_like(steps)), ConstrainedState(
+            duals, plus(state.skipped, ~sound), _trees.select(sound, inner_state, state.inner_state)
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _with_cadence(dual: DualState) -> DualState:
-    return dual.replace(method=dual.method.replace(update_examples=max(dual.method.update_examples, 1)))
+    return dual if rule_of(dual).update_examples > 0 else dual.replace(method=dual.method.replace(update_examples=1))
 
 
 def _trainable(leaf: Any, gradient: Any) -> Any:
     """Integers that came with a float gradient are parameters. Other integers are constants."""
-    return leaf * 1.0 if _trees.is_inexact(gradient) and not _trees.is_inexact(leaf) else leaf
+    return jnp.asarray(leaf, float) if _trees.is_inexact(gradient) and not _trees.is_inexact(leaf) else leaf
 
 
-def _added(gradient: Any, push: Any) -> Array:
+def _added(share: Array, gradient: Any, push: Any) -> Array:
+    """Optax descends along the conjugate of what JAX calls the gradient of a complex parameter."""
+    push = push.conj() if _trees.is_inexact(push) else jnp.zeros(push.shape)
     if jnp.result_type(gradient) == jax.dtypes.float0:
         return push
-    return gradient + push.astype(jnp.result_type(gradient, 1.0))
+    gradient = jnp.asarray(gradient, None if _trees.is_inexact(gradient) else float)
+    return share.astype(gradient.dtype) * gradient + push.astype(gradient.dtype)
 
 
 def _absent_unless(sound: Array, violation: Any, axis_name: AxisName) -> Measurement:

@@ -9,10 +9,11 @@ import numpy as np
 from flax import serialization
 
 from alx.methods.protocol import Method
-from alx.methods.self_tuning import Auto
+from alx.methods.self_tuning.rule import Auto
+from alx.methods.self_tuning.signals import Row
 from alx.multipliers.history import History, Summary
 from alx.multipliers.sides import least_side, side_multipliers, value_of
-from alx.multipliers.state import FORMAT, DualState, Rows, Shared, first_memory, parts_of, with_parts
+from alx.multipliers.state import FORMAT, DualState, Rows, Shared, parts_of, with_parts
 from alx.multipliers.sums import Sum
 from alx.multipliers.window import Clock, Window
 from alx.projection.state import ProjectionState
@@ -149,11 +150,18 @@ def _parts_of_format_1(like: DualState, saved: Saved) -> Saved:
     )
     memory, shared_memory = saved["memory"], method.init_shared()
     if isinstance(method, Auto):
-        memory = first_memory(kind, method, multiplier)
+        memory, shared_memory = _auto_of_format_1(_fields(_AUTO_1, memory), ledger, multiplier, shared_memory)
     rows = Rows(multiplier, bound, window, memory, _history_of_format_1(like, bound, ledger, saved["multiplier"]))
     summary = Summary.at_start()._replace(reach=ledger["peak"].max())
     shared = Shared(saved["method"], counts, shared_memory, summary, parts_of(like)[1].origin)
     return serialization.to_state_dict({"rows": rows, "shared": shared})
+
+
+def _auto_of_format_1(memory: Saved, ledger: Saved, multiplier: Any, fresh: Any) -> tuple[Row, Any]:
+    """The rule has changed. It goes on from the same integral, at no more than the old gain, so λ does not jump."""
+    rows = Row(memory["integral"], ledger["last"], 0 * multiplier, ledger["last"], ledger["last"])
+    gain = jnp.min(memory["gain"], where=(multiplier != 0) & (memory["gain"] > 0), initial=jnp.inf)
+    return rows, fresh._replace(prior=abs(multiplier).max(), stiffness=1 / gain)
 
 
 def _history_of_format_1(like: DualState, bound: Any, ledger: Saved, multiplier: Any) -> History:

@@ -5,6 +5,6 @@ from alx.methods.augmented import phr
 from alx.methods.classic import rectified
 from alx.methods.control import nu_pi, pid
 from alx.methods.protocol import Feedback, Method, Reading
-from alx.methods.self_tuning import auto
+from alx.methods.self_tuning.rule import auto
 
 __all__ = ["Feedback", "Method", "Reading", "auto", "lagrangian", "multiplicative", "nu_pi", "phr", "pid", "rectified"]

@@ -41,7 +41,7 @@ def damped(stiffness: Array, course: Course, scale: Array, rows: Array) -> Array
     """The next `stiffness`, the least v per unit of λ: up while v rings or is noise, and down while it persists."""
     lasting = jnp.maximum(course.agreement, course.lasting)
     ringing = c.DAMPING * jnp.maximum(ramp(abs(course.coherence)) - lasting - c.CHANCE / jnp.sqrt(rows), 0)
-    is_jumpy = (stiffness * scale < c.NOISE_MARGIN[1] * course.noise) & (course.lasting < c.CHANCE)
+    is_jumpy = (stiffness * scale < c.LATE_NOISE_MARGIN * course.noise) & (course.lasting < c.CHANCE)
     cut = ringing + jnp.where(is_jumpy, c.CALM, 0)
     need = course.persistence * ramp(1 - c.PROMPT * course.fall) * ramp(1 - 2 * ringing / c.DAMPING)
     return stiffened(stiffness, course, scale, cut) * (1 - c.DAMPING * need)
@@ -49,7 +49,7 @@ def damped(stiffness: Array, course: Course, scale: Array, rows: Array) -> Array
 
 def least_stiffness(course: Course, scale: Array) -> Array:
     """The inverse of the greatest gain: that at which a typical v moves λ by its whole scale."""
-    return ratio(jnp.maximum(course.size, c.NOISE_MARGIN[0] * course.noise), scale)
+    return ratio(jnp.maximum(course.size, c.NOISE_MARGIN * course.noise), scale)
 
 
 def stiffened(stiffness: Array, course: Course, scale: Array, cut: Array) -> Array:
@@ -57,22 +57,24 @@ def stiffened(stiffness: Array, course: Course, scale: Array, cut: Array) -> Arr
 
 
 class Retreat(NamedTuple):
-    """Under SGD too great a λ makes the step diverge. The violation then doubles step after step.
+    """Under SGD too great a λ makes the step diverge. The violation then grows geometrically.
 
     Attributes:
         last: The latest violation, in the direction that λ pushes against, outlier or not.
-        surges: How many times in a row it has doubled.
+        growth: The factor by which it has grown, in steps that each added a good share to it.
         limit: What λ has been held to since it diverged, or 0.
     """
 
     last: Array
-    surges: Array
+    growth: Array
     limit: Array
 
     def add(self, violation: Array, usual: Array, multiplier: Array, engaged: Array, age: Array) -> "Retreat":
-        surges = jnp.where((violation > 2 * jnp.maximum(self.last, usual)) & (age > c.YOUNG), self.surges + 1, 0)
+        step = jnp.minimum(ratio(violation, jnp.maximum(self.last, usual)), c.SURGE[1])
+        growth = jnp.where((step > c.SURGE[0]) & (age > c.YOUNG), jnp.maximum(self.growth, 1) * step, 0)
         eased = jnp.where(engaged, self.limit * (1 + 2 / age), 0)  # A falling learning rate may make room.
-        return Retreat(violation, surges, jnp.where(surges == c.SURGES, multiplier / c.RETREAT, eased))
+        diverges = (growth >= c.DIVERGENCE) & (self.growth < c.DIVERGENCE)
+        return Retreat(violation, jnp.minimum(growth, c.DIVERGENCE), jnp.where(diverges, multiplier / c.RETREAT, eased))
 
 
 def searched(prior: Array, multiplier: Array, course: Course, bound: Array, moved: Array) -> Array:

@@ -20,7 +20,8 @@ LONGEST_STEP = 10  # A visit to an indexed row stands for at most this many step
 # The gain.
 SHARE = 3  # Outside the bound, the proportional term alone takes λ to this fraction of its ceiling.
 IDLE = 0.2  # The part of that scale that is kept while v has no sign, so that a λ of 0 can still rise.
-NOISE_MARGIN = 1.5, 20  # Noise moves λ by its own size over this, at first and in the end.
+NOISE_MARGIN = 1.5  # Noise moves λ by no more than its own size over this,
+LATE_NOISE_MARGIN = 20  # and in the end over this, so that the last steps average over many batches.
 CALM = 0.001  # How fast the gain goes from the one to the other: over a run of a few thousand steps.
 DAMPING = 0.1  # The gain falls by up to this much a step while v rings, and recovers as fast while v persists.
 CHANCE = 0.4  # The correlation that one series of pure noise shows, in a mean at the FAST rate.
@@ -40,7 +41,8 @@ UNSEEN_OPPOSITION = 0.6  # Stands in for what only gradients show.
 
 # Outliers and divergence.
 OUTLIER = 30  # In RMS. An event of probability 0.1% is this far out, so only rarer ones are cut.
-SURGES = 3  # Doublings of the violation in a row. Heavy-tailed noise gives two now and then, and divergence many.
+SURGE = 1.2, 4  # A step counts towards divergence if v grows by the first factor, and as the second at most,
+DIVERGENCE = 250  # until it has grown by this in a row. Noise does not rise four times running, nor t² this far.
 RETREAT = 3  # After which λ is held to this fraction, as it may have overshot the stable range while v grew.
 YOUNG = 30  # Before this a surge is the loss's doing.
 

@@ -49,7 +49,7 @@ class Auto(Method):
     def init_shared(self) -> Shared:
         zero, none = jnp.zeros(()), jnp.zeros((), jnp.int32)
         course, loss = Course._make([zero] * len(Course._fields)), Loss._make([zero] * len(Loss._fields))
-        gradients, retreat = Gradients(zero, zero, zero, none - 1), brakes.Retreat(zero, none, zero)
+        gradients, retreat = Gradients(zero, zero, zero, none - 1), brakes.Retreat(zero, zero, zero)
         return Shared(none, course, loss, gradients, retreat, zero, zero, zero, zero)
 
     def wants_reading(self, shared: Shared, states: int) -> Array:
@@ -88,7 +88,7 @@ def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus, steps
     """Take the violations and the loss into the running statistics, with outliers cut down to size."""
     old: Shared = feedback.shared
     updates, visits = plus(old.updates, 1), feedback.updates.astype(float) + 1
-    age, usual = updates.astype(float), old.course.scale
+    age, usual = updates.astype(float), old.course.span
     rows = rows._replace(
         **{
             name: jnp.where(visits == 1, feedback.violation, getattr(rows, name))
@@ -167,7 +167,7 @@ def restrain(
     height = jnp.maximum(focus.rms(wanted), focus.rms(integral))
     strain = jnp.maximum(shared.course.lasting**2 * ratio(height, allowed.ceiling), ratio(height, shared.retreat.limit))
     cut = jnp.maximum(strain, 1)
-    multiplier = jnp.where(shared.retreat.surges < c.SURGES, wanted / cut, 0)
+    multiplier = jnp.where(shared.retreat.growth < c.DIVERGENCE, wanted / cut, 0)
     return multiplier, integral / cut, shared._replace(strain=strain)
 
 

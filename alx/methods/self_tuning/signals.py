@@ -114,10 +114,9 @@ class Course(NamedTuple):
         size = running_rms(self.size, now, jnp.maximum(c.FAST, 1 / age))
         # Noise is a change that takes back the one before. A jump or a drift is none, however great.
         taken_back = -focus.product(change, old.trend, size) / c.QUICK
-        credible = c.OUTLIER * ratio(jnp.minimum(now, focus.rms(old.last)), size)
+        credible = 2 * ratio(jnp.maximum(now, focus.rms(old.last)), size)
         taken_back = jnp.clip(taken_back, 0, credible**2) * (1 - self.smooth)
         noise = running_rms(self.noise, size * jnp.sqrt(taken_back), jnp.maximum(c.LONG, 5 / (age + 4)))
-        noise = jnp.minimum(noise, c.OUTLIER * size)
         scale = jnp.maximum(size, noise)
         agreement = jnp.clip(focus.product(new.last, old.lagged, scale), -1, 1)
         alignment = focus.mean(ratio(change, focus.rms(change)) * ratio(old.trend, focus.rms(old.trend)))

@@ -45,7 +45,7 @@ class Report:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         summary = {True: "Feasible.", False: "Not feasible.", None: "Not enough to judge."}[self.feasible]
-        doubts = [f"{name}{_element(v)} {v.reason}" for name, v in self.constraints.items() if v.reason]
+        doubts = [f"{name}{_element(v)}: {v.reason}" for name, v in self.constraints.items() if v.reason]
         notes = [*(doubts if self.feasible is None else ()), *self.findings]
         return "\n".join([*lines, summary, *(f"- {note}" for note in notes)])
 

@@ -70,8 +70,8 @@ def _status(state: DualState, estimate: Estimate, tolerance: Any) -> Any:
 
 def by_values(state: DualState, estimate: Estimate, tolerance: Any) -> Evidence:
     doubts = {
-        "has no measurement. Use data that covers every row and group.": np.isnan(estimate.value),
-        "lies from {low:.5g} to {high:.5g}. Use more held-out data, or move further inside with "
+        "It has no measurement. Use data that covers every row and group.": np.isnan(estimate.value),
+        "It lies from {low:.5g} to {high:.5g}. Use more held-out data, or move further inside with "
         "finish(..., confidence=).": True,
     }
     return Evidence(estimate, _status(state, estimate, tolerance), doubts)
@@ -86,11 +86,11 @@ def by_history(state: DualState, tolerance: Any) -> Evidence:
     too_few = count < FEWEST
     in_turns = (status < UNKNOWN) & _outside_in_turns(state, history.latest, count > 0, tolerance)
     doubts = {
-        f"has never been observed. {MEASURE}": count == 0,
-        f"has lately not been finite. {MEASURE}": history.misses >= estimates.STALE,
-        f"has had too few observations to show its noise. {MEASURE}": too_few,
-        f"is inside on average, but on a typical step some element is outside. {MEASURE}": in_turns,
-        "is within noise of its bound: from {low:.5g} to {high:.5g}. " + MEASURE: True,
+        f"It has never been observed. {MEASURE}": count == 0,
+        f"It has lately not been finite. {MEASURE}": history.misses >= estimates.STALE,
+        f"It has had too few observations to show its noise. {MEASURE}": too_few,
+        f"It is inside on average, but on a typical step some element is outside. {MEASURE}": in_turns,
+        "It is within noise of its bound: from {low:.5g} to {high:.5g}. " + MEASURE: True,
     }
     status = np.where(too_few | in_turns, UNKNOWN, status)
     # Where there is no level to be noisy about, a reading that is outside counts as it stands.

@@ -35,7 +35,7 @@ def test_unmeasured_rows_are_not_feasible():
     dual, one = alx.at_most(1.0, shape=1000), alx.Measurement([0.5], index=[77])
     report = alx.report(dual, one)
     assert report.feasible is None and report.constraints["constraint"].counts == {"slack": 1, "unknown": 999}
-    assert "constraint[0] has no measurement" in str(report)
+    assert "constraint[0]: It has no measurement" in str(report)
     assert not alx.keep_best(alx.init_best(0.0), 0.0, 0.0, dual, one).feasible
     assert alx.report(dual, alx.Measurement(np.zeros(1000), index=np.arange(1000)[::-1])).feasible
 

@@ -22,7 +22,7 @@ def test_noise_is_allowed_for_and_is_no_excuse(mean, status):
 def test_an_open_verdict_says_what_would_settle_it():
     report = alx.report({"gap": seen(1 + noise(500))})
     assert report.feasible is None and not report and not report.findings
-    assert "- gap is within noise of its bound: from 0." in str(report) and "report(duals, values)" in str(report)
+    assert "- gap: It is within noise of its bound: from 0." in str(report) and "report(duals, values)" in str(report)
 
 
 def test_skewed_readings_over_the_bound_are_never_feasible():

@@ -82,7 +82,7 @@ GAUSSIAN = noise(0).normal(size=STEPS)
 RARE = 10 * ((noise(1).uniform(size=STEPS) < 0.01) - 0.01)
 PARETO = noise(2).pareto(2.0, STEPS) / 2 - 0.5
 
-# Under noise of size σ, the mean of the 2,000 or so steps that count is off by about σ / 45. Three times that is allowed.
+# Under noise σ, the mean of the 2,000 or so steps that count is off by about σ / 45. Thrice that may pass.
 HAZARDS = {
     "plain, Adam": Hazard(Setting(), converges),
     "plain, SGD": Hazard(Setting(adam=False, rate=0.01), converges),

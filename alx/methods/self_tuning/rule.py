@@ -95,7 +95,8 @@ def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus, steps
             for name in ("last", "level", "lagged")
         }
     )
-    violation = rows.level + within(feedback.violation - rows.level, c.OUTLIER * usual)
+    # Outliers that recur widen the span until they fit. What a divergence leaves behind must not.
+    violation = within(feedback.violation, jnp.where(old.retreat.limit > 0, 2, c.OUTLIER) * usual)
     new = rows.add(violation, jnp.maximum(rate_over(steps, c.FAST), 1 / visits))
     course = old.course.add(rows, new, focus, age)
     # A span that an old outlier has left would hold the ceiling down.
@@ -136,8 +137,8 @@ def holding_multiplier(
     rows: Row, shared: Shared, chord: Array, allowed: brakes.Allowance, focus: Focus, feedback: Feedback
 ) -> Array:
     """The λ that would keep a slack v from rising. Values alone can only go by how fast it rises."""
-    rising = ramp(c.LEAD * 1.5 * ratio(focus.mean(rows.level - rows.lagged), shared.course.scale))
-    by_values = allowed.unit * rising * ramp(feedback.shared.course.coherence)
+    rising = ramp(c.LEAD * ratio(focus.mean(rows.level - rows.lagged), shared.course.span))
+    by_values = c.HOLD * allowed.unit * rising * ramp(feedback.shared.course.coherence)
     by_gradients = jnp.maximum(shared.gradients.opposition, 0) * shared.gradients.unit
     # At a constraint's own minimum, as a KL's at the start, the gradients' ratio is boundless. The chord is not.
     return jnp.where(shared.gradients.unit > 0, jnp.minimum(by_gradients, c.HOLD * chord), by_values)

@@ -107,7 +107,8 @@ class Course(NamedTuple):
 
     @property
     def smooth(self) -> Array:
-        return ramp(2 * self.steadiness)
+        """Between rare events v changes steadily too, but they show in the noise."""
+        return ramp(2 * self.steadiness) * ramp(1 - ratio(self.noise, self.span) ** 2)
 
     def add(self, old: Row, new: Row, focus: Focus, age: Array) -> "Course":
         change, now = new.last - old.last, focus.rms(new.last)
@@ -115,7 +116,7 @@ class Course(NamedTuple):
         # Noise is a change that takes back the one before. A jump or a drift is none, however great.
         taken_back = -focus.product(change, old.trend, size) / c.QUICK
         credible = 2 * ratio(jnp.maximum(now, focus.rms(old.last)), size)
-        taken_back = jnp.clip(taken_back, 0, credible**2) * (1 - self.smooth)
+        taken_back = jnp.clip(taken_back, 0, credible**2)
         noise = running_rms(self.noise, size * jnp.sqrt(taken_back), jnp.maximum(c.LONG, 5 / (age + 4)))
         scale = jnp.maximum(size, noise)
         agreement = jnp.clip(focus.product(new.last, old.lagged, scale), -1, 1)

@@ -78,8 +78,9 @@ def is_capped(run: Run) -> Any:
 
 
 def is_too_weak(run: Run) -> Any:
-    """Even a violation as great as the bound would be outweighed by the loss."""
-    return run.penalty(run.bound_size) < run.summary.usual_loss
+    """The loss would outweigh even a violation as great as the bound. A method that has read gradients knows better."""
+    has_read_gradients = run.state.method.reads_gradients and not ran_on_values_alone(run)
+    return (run.penalty(run.bound_size) < run.summary.usual_loss) & (not has_read_gradients)
 
 
 def is_approaching(run: Run) -> Any:
@@ -95,6 +96,10 @@ def has_not_moved(run: Run) -> Any:
 
 def was_met(run: Run) -> Any:
     return run.excess(run.best) <= run.tolerance
+
+
+def ran_on_values_alone(run: Run) -> Any:
+    return run.state.method.lacks_readings(run.state.shared_memory)
 
 
 def has_levelled_off(run: Run) -> Any:
@@ -164,11 +169,15 @@ CAUSES: dict[Predicate, str] = {
         "If the value is as good as it can be, the bound is infeasible.{unless_weak}"
     ),
     was_met: "So it can be met, but the multiplier has not brought it back. Train for longer, or start that higher.",
+    ran_on_values_alone: (
+        "It has levelled off: either a multiplier of {multiplier:.3g} is too small, or the bound is infeasible."
+    ),
     has_levelled_off: (
         "It has levelled off under a multiplier of {multiplier:.3g}, so the bound may be infeasible: "
         "loosen it to what was reached.{unless_weak}"
     ),
 }
+CURE = " On values alone, auto cannot see how great a multiplier is needed: train with alx.value_and_grad."
 ONE_CLASS = (
     "every prediction is one class, so the rate says nothing of the model. "
     "Pass logits, not probabilities or log-probabilities; if these are logits, the model is constant."
@@ -211,7 +220,7 @@ def dual_findings(state: DualState, estimate: Estimate, violated: Any, tolerance
         cause = next(text for applies, text in CAUSES.items() if np.broadcast_to(applies(run), state.shape)[index])
         which = f"{label_of(state.names, state.shape, index) or list(index)} " if state.shape else ""
         best = "stays outside its bound; the best value seen is {best:.4g}. "
-        yield which + (best + cause).format(**_figures(run, index))
+        yield which + (best + cause).format(**_figures(run, index)) + (CURE if ran_on_values_alone(run) else "")
     for applies, text in TROUBLES.items():
         if np.any(where := applies(run)):
             yield text.format(**_figures(run, worst_of(state, estimate, where)))

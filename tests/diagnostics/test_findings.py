@@ -105,6 +105,24 @@ def test_predictions_of_one_class(wrong):
     assert "one class" in only_finding(feed(dual, violations + violations[:1] * 30))
 
 
+@pytest.mark.slow
+def test_an_infeasible_bound_is_certain_only_where_auto_has_read_gradients():
+    def terms(x, _):
+        return 0.5 * (x - 2) ** 2 + 1000, x**2 + 1
+
+    def step(carry, _):
+        x, opt_state, dual = carry
+        _, grad, dual = alx.value_and_grad(terms)(x, dual, None)
+        update, opt_state = optimizer.update(grad, opt_state)
+        return (x + update, opt_state, dual), None
+
+    optimizer, start, dual = optax.adam(0.02), jnp.ones(()), alx.at_most(0.5)
+    finding = only_finding(jax.lax.scan(step, (start, optimizer.init(start), dual), length=600)[0][2])
+    assert re.search(r"seen is 1(\.00\d)?\. .*may be infeasible", finding) and "value_and_grad" not in finding
+    finding = only_finding(minimize(lambda x, e: (p1(x, e)[0], x**2 + 1), 1.0, dual, optimizer, 600)[1])
+    assert re.search("either .* too small, or .* infeasible.*alx.value_and_grad", finding)
+
+
 def noisy(x, e):
     return 0.5 * (x - 2) ** 2, x + 0.1 * e
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import serialization
 
 from alx.methods.protocol import Method
@@ -181,14 +182,16 @@ def _saved_projection(state: ProjectionState) -> Saved:
 
 
 def _restored_projection(like: ProjectionState, saved: Saved) -> ProjectionState:
-    """Format 1 had no count of kinks, and one residual and status for all the constraints."""
+    """Format 1 had neither `kinked` nor `force`, and one residual and status for all the constraints."""
     if set(saved) == set(_PROJECTION_1):
         status = jnp.where(saved["unmet"] > 0, 2, saved["binding"].astype(jnp.int32))
         roster = like.roster._replace(
             residuals=jnp.full_like(like.roster.residuals, saved["residual"][..., None]),
             statuses=jnp.full_like(like.roster.statuses, status[..., None]),
         )
-        saved = saved | serialization.to_state_dict({"kinked": jnp.zeros_like(like.kinked), "roster": roster})
+        saved = saved | serialization.to_state_dict(
+            optax.tree.zeros_like({"kinked": like.kinked, "force": like.force}) | {"roster": roster}
+        )
     return ProjectionState(**serialization.from_state_dict(vars(like), saved))
 
 

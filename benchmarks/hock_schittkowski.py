@@ -65,8 +65,8 @@ def by_slsqp(loss, equality, inequality, y0):
     return optimize.minimize(value, y0, jac=jac, constraints=constraints, method="SLSQP", options=options).x
 
 
-def compare(number, problem):
-    """Whether SLSQP solves it; and whether `projected` does as it is, with the loss scaled, and rows scaled."""
+def compare(number, problem, quick):
+    """Whether `projected` solves it as it is, with the loss scaled, and with rows scaled; and whether SLSQP does."""
     loss, equality, inequality = functions(problem)
     y0 = jnp.asarray(problem.y0, float)
     optimum = CORRECTED.get(number, float(problem.expected_objective_value))
@@ -78,9 +78,9 @@ def compare(number, problem):
     ones = np.ones(1 + equality(y0).size + inequality(y0).size)
     scalings = [ones] + [np.where(row, factor, 1) for row in np.eye(len(ones)) for factor in (1e-4, 1e4)]
     solve = jax.jit(lambda scales: by_projection(loss, equality, inequality, y0, scales))
-    ends = [solve(scales) for scales in scalings]
+    ends = [solve(scales) for scales in scalings[: 3 if quick else None]]
     results = [solved(y) for y in ends]
-    row = [solved(by_slsqp(loss, equality, inequality, y0)), *results[:3], all(results[3:])]
+    row = results[:3] if quick else [*results[:3], all(results[3:]), solved(by_slsqp(loss, equality, inequality, y0))]
     print(f"HS{number:<3} optimum {optimum:<12.6g} reached {loss(ends[0]):<12.6g}", *map(int, row), flush=True)
     return row
 
@@ -89,13 +89,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=6)
     parser.add_argument("--last", type=int, default=49)
+    parser.add_argument("--quick", action="store_true", help="leave out SLSQP and the scaled constraints")
     args = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     available = {problem.name: problem for problem in sif2jax.problems}
     chosen = {n: available.get(f"HS{n}") for n in range(args.first, args.last + 1)}
-    rows = [compare(n, p) for n, p in chosen.items() if p is not None and p.expected_objective_value is not None]
-    titles = ["SLSQP", "projected", "loss × 1e-4", "loss × 1e4", "any one constraint × 1e±4"]
-    for title, count in zip(titles, np.sum(rows, 0), strict=True):
+    rows = [
+        compare(n, p, args.quick) for n, p in chosen.items() if p is not None and p.expected_objective_value is not None
+    ]
+    titles = ["projected", "loss × 1e-4", "loss × 1e4", "any one constraint × 1e±4", "SLSQP"]
+    for title, count in zip(titles, np.sum(rows, 0), strict=False):
         print(f"{title}: {count} of {len(rows)}")
 
 

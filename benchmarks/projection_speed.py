@@ -18,17 +18,30 @@ from benchmarks.speed import ADAM, MLP, Job, Transformer
 from benchmarks.timing import Case, compare
 
 
-def projected(job, select):
+def training(job, tx=ADAM, fix=lambda params: params):
+    def step(state, batch):
+        params, opt_state = state
+        updates, opt_state = tx.update(jax.grad(lambda p: job.measure(p, batch)[0])(params), opt_state, params)
+        return fix(optax.apply_updates(params, updates)), opt_state
+
+    return Case(step, (job.params, tx.init(job.params)), job.batch)
+
+
+def projected(job, select=lambda params: params):
     size = optax.tree.norm(select(job.params), squared=True)
-    return job.case(tx=alx.projected(ADAM, lambda p: optax.tree.norm(select(p), squared=True) / size - 1))
+    return training(job, alx.projected(ADAM, lambda p: optax.tree.norm(select(p), squared=True) / size - 1))
+
+
+def renormalized(job):
+    size = optax.tree.norm(job.params)
+    return training(job, fix=lambda params: optax.tree.scale(size / optax.tree.norm(params), params))
 
 
 def compare_all(title, job, steps, rounds):
-    job.case()  # The first compilation pays for starting the compiler.
-    cases = {"unconstrained": job.case()}
-    cases["one layer's norm"] = projected(job, lambda params: params["head"])
-    cases["norm of all parameters"] = projected(job, lambda params: params)
-    compare(f"{title}, {job.size:,} parameters", cases, [(n, "unconstrained") for n in cases][1:], steps, rounds)
+    cases = {"unconstrained": training(job), "renormalised by hand": renormalized(job)}
+    cases |= {"one layer's norm": projected(job, lambda params: params["head"]), "norm of all": projected(job)}
+    pairs = [("norm of all", "renormalised by hand"), *((name, "unconstrained") for name in list(cases)[1:])]
+    compare(f"{title}, {job.size:,} parameters", cases, pairs, steps, rounds)
 
 
 def small():
@@ -36,7 +49,7 @@ def small():
 
 
 def large():
-    compare_all("Transformer, 4 × 128 tokens", Job(Transformer(512, 8), (4, 128, 64)), 1, 15)
+    compare_all("Transformer, 4 × 128 tokens", Job(Transformer(512, 8), (4, 128, 64)), 1, 7)
 
 
 def manifolds():

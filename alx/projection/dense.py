@@ -1,6 +1,8 @@
 """An explicit Jacobian, factored as J = RQ with orthonormal rows in Q."""
 
 import itertools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +26,7 @@ class Dense:
         types = problem.residual_types
         self.cutoff = 30 * float(jnp.finfo(problem.point.dtype).eps)  # Unit rows closer than this are one row.
         self.precision = self.cutoff / 4
-        factor = _by_rows if types.size <= problem.point.size else _by_columns
+        factor = _one_row if types.size == 1 else _by_rows if types.size <= problem.point.size else _by_columns
         self.residuals, inverse_norms, matrix, self.basis = factor(problem, self.cutoff)
         self.inverse_norms = Vector([inverse_norms])
         self.is_inequality = Vector([np.repeat(problem.is_inequality, [part.size for part in types.parts])])
@@ -43,16 +45,19 @@ class Dense:
         )
 
     def coordinates(self, step: Vector) -> Vector:
-        return Vector([_overlaps(self.basis, step)])
+        return Vector([self.basis.of_each(step.dot)])
 
     def step(self, coordinates: Vector) -> Vector:
-        return _combination(self.basis, coordinates.parts[0])
+        return self.basis.combine(coordinates.parts[0])
 
     def apply(self, coordinates: Vector) -> Vector:
         return Vector([self.matrix @ coordinates.parts[0]])
 
     def transpose(self, rows: Vector) -> Vector:
         return Vector([rows.parts[0] @ self.matrix])
+
+    def bound(self, seminorm: Callable[[Vector], Array], coordinates: Vector) -> Array:
+        return abs(coordinates.parts[0]) @ self.basis.of_each(seminorm)  # Spares a copy of the parameters.
 
     def solve(
         self,
@@ -88,24 +93,53 @@ def _flat(vector: Vector) -> Array:
     return jnp.concatenate([_replicas.unsharded(part).ravel() for part in vector.parts])
 
 
-def _overlaps(basis: Vector, vector: Vector) -> Array:
-    # On a CPU, XLA adds up a whole array to full precision, but errs by up to 1e-4 on a long row of a batch.
-    # Short rows stay batched: outside jit the map is a Python loop, and Gram-Schmidt runs it twice for every row.
-    return lax.map(vector.dot, basis) if vector.size > 512 else jax.vmap(vector.dot)(basis)
+class Stacked(NamedTuple):
+    """An orthonormal basis, with its rows along the first axis of each part."""
+
+    rows: Vector
+
+    def of_each(self, total: Callable[[Vector], Array]) -> Array:
+        # On a CPU, XLA adds up a whole array to full precision, but errs by up to 1e-4 on a long row of a batch.
+        # Short rows stay batched: outside jit the map is a Python loop, and Gram-Schmidt runs it twice for every row.
+        is_long = self.rows.size > 512 * len(self.rows.parts[0])
+        return lax.map(total, self.rows) if is_long else jax.vmap(total)(self.rows)
+
+    def combine(self, weights: Array) -> Vector:
+        return each(lambda part: part.sum(0), jax.vmap(Vector.__mul__)(self.rows, weights))
 
 
-def _combination(basis: Vector, weights: Array) -> Vector:
-    return each(lambda part: part.sum(0), jax.vmap(Vector.__mul__)(basis, weights))
+class Single(NamedTuple):
+    """A basis of the one row `scale`·`row`. Stacking or scaling it would each cost XLA a copy of the parameters."""
+
+    row: Vector
+    scale: Array
+
+    def of_each(self, total: Callable[[Vector], Array]) -> Array:
+        return (total(self.row) * self.scale)[None]
+
+    def combine(self, weights: Array) -> Vector:
+        return self.row * (weights[0] * self.scale)
 
 
-def _unit(row: Vector) -> tuple[Vector, Array]:
+def _scaled(row: Vector) -> tuple[Single, Array]:
     """A row at unit length, and the inverse of its length, without overflow or underflow."""
     inverse_peak = ratio(1, abs(row).max())
     inverse_length = ratio(1, (row * inverse_peak).norm())
-    return row * inverse_peak * inverse_length, inverse_peak * inverse_length
+    return Single(row * inverse_peak, inverse_length), inverse_peak * inverse_length
 
 
-def _by_rows(problem: Problem, cutoff: float) -> tuple[Vector, Array, Array, Vector]:
+def _unit(row: Vector) -> tuple[Vector, Array]:
+    unit, inverse_norm = _scaled(row)
+    return unit.row * unit.scale, inverse_norm
+
+
+def _one_row(problem: Problem, cutoff: float) -> tuple[Vector, Array, Array, Single]:
+    residuals, pull = jax.vjp(problem.evaluate, problem.point)
+    basis, inverse_norm = _scaled(_replicas.mean(pull(each(jnp.ones_like, residuals))[0], problem.axis_name))
+    return residuals, inverse_norm[None], jnp.sign(inverse_norm)[None, None], basis
+
+
+def _by_rows(problem: Problem, cutoff: float) -> tuple[Vector, Array, Array, Stacked]:
     """For fewer constraints than parameters: reverse mode, then Gram-Schmidt applied twice to each row."""
 
     def flat_residuals(point: Vector) -> tuple[Array, Vector]:
@@ -120,18 +154,18 @@ def _by_rows(problem: Problem, cutoff: float) -> tuple[Vector, Array, Array, Vec
         matrix, basis = factors
         rest, entries = each(lambda part: part[i], basis), matrix[i]
         for _ in range(2):
-            overlaps = jnp.where(jnp.arange(count) < i, _overlaps(basis, rest), 0)
-            rest, entries = rest - _combination(basis, overlaps), entries + overlaps
+            overlaps = jnp.where(jnp.arange(count) < i, Stacked(basis).of_each(rest.dot), 0)
+            rest, entries = rest - Stacked(basis).combine(overlaps), entries + overlaps
         length = jnp.where(rest.norm() < cutoff, 0, rest.norm())
         basis = each(lambda part, row: lax.dynamic_update_index_in_dim(part, row, i, 0), basis, rest * ratio(1, length))
         return matrix.at[i].set(entries.at[i].set(length)), basis
 
     matrix = jnp.zeros((count, count), inverse_norms.dtype).at[0, 0].set(jnp.sign(inverse_norms[0]))
-    matrix, basis = lax.fori_loop(1, count, orthonormalize, (matrix, normals)) if count > 1 else (matrix, normals)
-    return residuals, inverse_norms, matrix, basis
+    matrix, basis = lax.fori_loop(1, count, orthonormalize, (matrix, normals))
+    return residuals, inverse_norms, matrix, Stacked(basis)
 
 
-def _by_columns(problem: Problem, cutoff: float) -> tuple[Vector, Array, Array, Vector]:
+def _by_columns(problem: Problem, cutoff: float) -> tuple[Vector, Array, Array, Stacked]:
     """For more constraints than parameters: one column at a time, with the parameters' own axes as the basis."""
     point = problem.point
     ends = list(itertools.accumulate(part.size for part in point.parts))
@@ -140,4 +174,4 @@ def _by_columns(problem: Problem, cutoff: float) -> tuple[Vector, Array, Array, 
     residuals, push, _ = problem.products()
     jacobian = jax.vmap(lambda axis: _flat(push(axis)), out_axes=1)(basis)
     normals, inverse_norms = jax.vmap(_unit)(Vector([jacobian]))
-    return residuals, inverse_norms, normals.parts[0], basis
+    return residuals, inverse_norms, normals.parts[0], Stacked(basis)

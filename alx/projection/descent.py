@@ -10,6 +10,7 @@ from jax import Array, lax
 from alx._numerics import ratio
 from alx._trees import PyTree
 from alx.projection import geometry, programs, pull_back, tolerance
+from alx.projection.active_set import has_inequalities
 from alx.projection.linear import Linearization
 from alx.projection.problem import Problem
 from alx.projection.state import ProjectionState, with_outcome, with_step
@@ -17,29 +18,35 @@ from alx.projection.vectors import Vector
 
 Optimize = Callable[[PyTree, PyTree], tuple[PyTree, optax.OptState]]  # Of a gradient and the parameters.
 
+MEMORY = 0.9  # How much of a gradient is taken to last to the next step, as in the usual momentum.
 BENT = 0.02  # A step that misses its linearisation by this share of its length is spoilt by the bend.
 SHARP = 5  # A bend this many times that of a sphere about the origin is taken for a kink.
 
 
 def gradient_step(
     problem: Problem, linear: Linearization, grads: PyTree, params: PyTree, state: ProjectionState, optimize: Optimize
-) -> tuple[PyTree, ProjectionState]:
+) -> tuple[PyTree, ProjectionState, optax.OptState]:
     gradient = problem.take(grads)
-    blocking, _ = geometry.blocking(linear, -gradient, 0.0)
-    play = lambda: abs(problem.point) * pull_back.DRIFT  # noqa: E731  Nothing removes the rounding of earlier steps.
-    unmet = tolerance.unmet_parts(linear, linear.residuals, problem.resolution().norm(), play)
+    blocking, _ = geometry.blocking(linear, gradient, 0.0)
+
+    def play(normal: Vector) -> Array:
+        return abs(normal * problem.point).sum() * pull_back.DRIFT  # Nothing removes the rounding of earlier steps.
+
+    unmet = tolerance.unmet_parts(linear, linear.residuals, problem.blur(), play)
     state = with_outcome(state, problem, linear, linear.residuals, None, unmet, blocking.converged)
-    return problem.put(grads, gradient - linear.step(blocking.change)), state
+    return problem.put(grads, gradient - linear.step(blocking.change)), state, optax.EmptyState()
 
 
 def projected_step(
     problem: Problem, linear: Linearization, grads: PyTree, params: PyTree, state: ProjectionState, optimize: Optimize
-) -> tuple[PyTree, ProjectionState]:
+) -> tuple[PyTree, ProjectionState, optax.OptState]:
     gradient = problem.take(grads)
-    reach = 2 * geometry.margin(linear, state.step_length.astype(gradient.dtype)) + problem.blur()
-    blocking, held = geometry.blocking(linear, -gradient, reach)
+    reach = 2 * geometry.margin(linear, state.step_length.astype(gradient.dtype))
+    reach += problem.blur() if has_inequalities(linear) else 0
+    blocking, held = geometry.blocking(linear, gradient, reach)
     blocked = linear.step(-blocking.change)
     allowed = problem.put(grads, gradient + blocked)
+    force = state.force.astype(gradient.dtype)
     if held is None:
         updates, inner_state = optimize(allowed, params)
         step = problem.take(updates)
@@ -47,28 +54,34 @@ def projected_step(
         optimizer = programs.trace(optimize, allowed, params)
         updates, inner_state = optimizer.run(optimizer.constants, allowed, params)
         step = problem.take(updates)
+        force = jnp.maximum((gradient + blocked).norm(), MEMORY * force)
         if any(jax.tree.leaves(optimizer.reads[1])):
             unblocked = lambda: problem.take(optimizer.run(optimizer.constants, grads, params)[0])  # noqa: E731
             step, held = _against_decay(linear, gradient, blocked, step, held, unblocked)
+        else:
+            # Momentum may carry the point off a boundary whose push is weak beside the gradients that built it.
+            held &= ~(blocking.multipliers * step.norm() + linear.apply(linear.coordinates(step)) * force < 0)
 
     stride = jnp.zeros_like(reach) if held is None else abs(step).max()
-    step, aim, step_converged = geometry.allowed_step(linear, step, held, geometry.margin(linear, stride))
+    change, aim, step_converged = geometry.allowing(linear, step, held, geometry.margin(linear, stride))
     binding = aim and aim.held
-    aim = aim and aim._replace(held=geometry.on_boundary(linear, aim.held, reach))
+    # From outside, a row held as an equality could stand in the way back.
+    aim = aim and aim._replace(held=aim.held & (pull_back.distance(linear, linear.residuals) <= reach))
     length = step.norm()
-    landing = pull_back.land(problem, linear, step, length, aim)
+    landing = pull_back.land(problem, linear, step, change, length, aim)
     taken = landing.taken(linear, step)
 
-    def play() -> Vector:
-        return tolerance.play_around(problem.point) + abs(landing.taken(linear, step)) * pull_back.DRIFT
+    def play(normal: Vector) -> Array:
+        drift = abs(normal * landing.taken(linear, step)).sum() * pull_back.DRIFT  # `taken` would stay in memory.
+        return tolerance.play_around(problem.point, normal) + drift
 
     unmet = tolerance.unmet_parts(linear, landing.residuals, landing.rounding, play)
     converged = blocking.converged & step_converged & landing.converged
     state = with_outcome(state, problem, linear, landing.residuals, binding, unmet, converged)
-    state = with_step(state, problem, taken, jnp.maximum(length, stride), _is_kinked(problem, linear, landing, length))
+    state = with_step(state, problem, taken, length, _is_kinked(problem, linear, landing, length))
     finite = jnp.isfinite(pull_back.distance(linear, landing.residuals) + length)
     residual = jnp.where(finite, state.residual, jnp.inf)
-    return problem.put(updates, taken), state.replace(residual=residual, inner_state=inner_state)
+    return problem.put(updates, taken), state.replace(residual=residual, force=force), inner_state
 
 
 def _against_decay(

@@ -52,18 +52,13 @@ def slack(linear: Linearization) -> Vector:
     return where((distance < 0) & linear.is_inequality, -distance, 0)
 
 
-def blocking(linear: Linearization, descent: Vector, reach: Array | float) -> tuple[Solution, Vector | None]:
-    """The change that leaves of `descent` what the constraints allow, and the rows that block it.
+def blocking(linear: Linearization, gradient: Vector, reach: Array | float) -> tuple[Solution, Vector | None]:
+    """The change that leaves of −gradient what the constraints allow, and the rows that block it.
 
     An inequality can block if it is broken, or if its boundary is within `reach`.
     """
     offset = where(slack(linear) > reach, -FAR, linear.inverse_norms.zeros())
-    return nearest(linear, linear.coordinates(descent), offset)
-
-
-def on_boundary(linear: Linearization, rows: Vector, reach: Array) -> Vector:
-    """`rows` without those broken by more than `reach`. Held as an equality, one could stand in the way of another."""
-    return rows & ~(distances(linear, linear.residuals) > reach)
+    return nearest(linear, -linear.coordinates(gradient), offset)
 
 
 def margin(linear: Linearization, size: Array) -> Array:
@@ -78,10 +73,10 @@ def effective_rate(force: Vector, response: Vector) -> Array:
     return ratio(weight.sum(), weight.dot(slowness))
 
 
-def allowed_step(
+def allowing(
     linear: Linearization, step: Vector, held: Vector | None, least_room: Array
 ) -> tuple[Vector, Aim | None, Array]:
-    """The nearest step that, to first order, adds to no violation and stops short of every boundary."""
+    """The least change to `step` after which, to first order, it adds to no violation and stops short of boundaries."""
     room = where(linear.is_inequality, each(jnp.maximum, slack(linear) * KEPT_ROOM, least_room), 0)
     solution, working = nearest(linear, linear.coordinates(step), room - slack(linear), held=held)
-    return step + linear.step(solution.change), None if working is None else Aim(working, room), solution.converged
+    return solution.change, None if working is None else Aim(working, room), solution.converged

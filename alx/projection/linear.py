@@ -1,5 +1,6 @@
 """What the two ways of holding a Jacobian have in common."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from jax import Array
@@ -48,6 +49,9 @@ class Linearization(Protocol):
     def apply(self, coordinates: Vector) -> Vector: ...
 
     def transpose(self, rows: Vector) -> Vector: ...
+
+    def bound(self, seminorm: Callable[[Vector], Array], coordinates: Vector) -> Array:
+        """At least the seminorm of the step with these coordinates, and not much more."""
 
     def solve(
         self,

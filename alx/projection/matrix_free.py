@@ -49,6 +49,9 @@ class MatrixFree:
     def transpose(self, rows: Vector) -> Vector:
         return self.pull(rows * self.inverse_norms)
 
+    def bound(self, seminorm: Callable[[Vector], Array], coordinates: Vector) -> Array:
+        return seminorm(coordinates)
+
     def solve(
         self,
         working: Vector | None,

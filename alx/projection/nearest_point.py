@@ -6,6 +6,7 @@ confirms it.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -23,9 +24,7 @@ from alx.projection.vectors import Vector, each, where
 
 MAX_ROUNDS = 200
 PATIENCE = 4  # Rounds with no progress before it gives up. Every other one leaves out Newton's turn.
-STRIDE = (
-    0.3  # The share of the distance from x that a step may exceed the gradient by. Longer ones jump to other minima.
-)
+STRIDE = 0.3  # What Newton's turn may add, as a share of the distance from x. Longer ones jump to other minima.
 SETTLED = 16  # A Newton step within this many roundings of the point is the last.
 
 
@@ -78,17 +77,16 @@ def nearest_point(problem: Problem) -> Found:
             """A correction that more than undoes the step has crossed to the far side of the constraint."""
             return (gain(landing) >= -price * blur) & (move(landing).dot(step) >= -blur * length)
 
-        length = step.norm()
-        landing = pull_back.land(
-            here, linear, step, length, None if working is None else Aim(working, weights.zeros()), accept
-        )
+        length, aim = step.norm(), None if working is None else Aim(working, weights.zeros())
+        landing = pull_back.land(here, linear, step, linear.origin, length, aim, accept)
         point, gained = here.landing(landing.taken(linear, step)), gain(landing) > price * blur
         old = last.found.multipliers
         multipliers = old + (linear.split(weights * linear.inverse_norms) - old) * landing.share
         binding = linear.split(where(True if working is None else working, linear.inverse_norms, 0) > 0)
 
         level = (slope <= linear.precision * travelled) | is_newton & (length <= SETTLED * blur)
-        unmet = tolerance.unmet_parts(linear, landing.residuals, landing.rounding, lambda: tolerance.play_around(point))
+        play = functools.partial(tolerance.play_around, point)
+        unmet = tolerance.unmet_parts(linear, landing.residuals, landing.rounding, play)
         # Between curved constraints that do not meet, λ grows until the distance from x is lost in its rounding.
         bounded = weights.norm() * float(jnp.finfo(start.dtype).eps) <= travelled + away
         sound = linear.finite & bounded & all_finite((point, multipliers, stiffness))

@@ -49,6 +49,10 @@ class Problem:
         leaves = jax.tree.leaves(tree)
         return Vector([jnp.asarray(leaves[i], self.point.dtype) for i in self.positions])
 
+    def others(self, tree: PyTree) -> list[Any]:
+        """The leaves that `take` leaves out."""
+        return [leaf for i, leaf in enumerate(jax.tree.leaves(tree)) if i not in self.positions]
+
     def put(self, tree: PyTree, vector: Vector) -> PyTree:
         leaves, structure = jax.tree.flatten(tree)
         for i, part in zip(self.positions, vector.parts, strict=True):
@@ -69,10 +73,10 @@ class Problem:
         """Where `step` leads, once the parameters are stored in their own dtypes."""
         return each(_rounded, self.point + step, Vector(self.storage))
 
-    def resolution(self, step: Vector | float = 0.0) -> Vector:
-        """How far each parameter may be from where `step` should take it, through arithmetic and storage."""
-        stored = Vector([0.6 * float(jnp.finfo(dtype).eps) for dtype in self.storage])
-        return abs(self.point) * (1.5 * float(jnp.finfo(self.point.dtype).eps)) + abs(self.point + step) * stored
+    def rounding(self, point: Vector, direction: Vector) -> Array:
+        """How far along `direction` arithmetic and storage may move `point`, times the direction's length."""
+        errors = [1.5 * float(jnp.finfo(point.dtype).eps) + 0.6 * float(jnp.finfo(dtype).eps) for dtype in self.storage]
+        return (each(jnp.sum, abs(direction * point)) * Vector(errors)).sum()
 
     def blur(self) -> Array:
         """How far from a boundary a point that was put on it may seem, through arithmetic and storage."""

@@ -1,5 +1,6 @@
 """From where a step lands back onto the constraints, with the Jacobian of where it started."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -30,7 +31,8 @@ class Landing(NamedTuple):
     overshoot: Array  # How far from the constraints the whole step ended, before any correction.
 
     def taken(self, linear: Linearization, step: Vector) -> Vector:
-        return step * self.share + linear.step(self.correction)
+        # Exact, as `share` is a power of 2. In this order XLA needs one buffer for it, and hoists none out of a loop.
+        return (step + linear.step(self.correction / self.share)) * self.share
 
 
 class Attempt(NamedTuple):
@@ -52,11 +54,15 @@ def land(
     problem: Problem,
     linear: Linearization,
     step: Vector,
+    change: Vector,
     length: Array,
     aim: Aim | None,
     accept: Callable[[Landing], Array] | None = None,
 ) -> Landing:
-    """Take `step` and correct it. Halve it until `accept`: by default, until it ends no further out than it began."""
+    """Take `step` plus the coordinates `change`, and correct that. `length` is about that of `step`.
+
+    It is halved until `accept`: by default, until it ends no further out than it began.
+    """
     start = distance(linear, linear.residuals)
 
     def no_further(landing: Landing) -> Array:
@@ -65,7 +71,8 @@ def land(
     def attempt(last: tuple[Landing, Array]) -> tuple[Landing, Array]:
         share = last[0].share / 2
         partial = aim and aim._replace(room=where(aim.held, slack(linear) * (1 - share) + aim.room * share, aim.room))
-        landing = _corrected(problem, linear, step, last[0]._replace(share=share), partial)
+        blank = last[0]._replace(share=share, correction=change * share)
+        landing = _corrected(problem, linear, step, length, blank, partial)
         landing = landing._replace(overshoot=jnp.where(share == 1, landing.overshoot, last[0].overshoot))
         return landing, ~(accept or no_further)(landing) & (share > 2.0**-MAX_HALVINGS)
 
@@ -74,28 +81,31 @@ def land(
     return lax.while_loop(lambda last: last[1], attempt, (untried, linear.finite & jnp.isfinite(length)))[0]
 
 
-def _corrected(problem: Problem, linear: Linearization, step: Vector, blank: Landing, aim: Aim | None) -> Landing:
+def _corrected(
+    problem: Problem, linear: Linearization, step: Vector, length: Array, blank: Landing, aim: Aim | None
+) -> Landing:
     """Gauss-Newton corrections for as long as they help, damped as in Levenberg-Marquardt until one does."""
 
     def correct(attempt: Attempt) -> Attempt:
         best, rows = attempt.landing, distances(linear, attempt.landing.residuals)
         solution, _ = nearest(linear, None, rows + aim.room if aim else rows, attempt.damping, aim and aim.held)
         trial = best._replace(correction=best.correction + solution.change)
-        taken = trial.taken(linear, step)
-        residuals = problem.evaluate(problem.landing(taken))
-        length, miss = solution.change.norm(), distance(linear, residuals, aim)
-        rounding = ratio(abs(linear.step(solution.change)).dot(problem.resolution(taken)), length)
+        point = problem.landing(trial.taken(linear, step))
+        residuals = problem.evaluate(point)
+        size, miss = solution.change.norm(), distance(linear, residuals, aim)
+        rounding = ratio(linear.bound(functools.partial(problem.rounding, point), solution.change), size)
+        rounding += 1.5 * float(jnp.finfo(point.dtype).eps) * (length * best.share + trial.correction.norm())
         promised = attempt.miss - solution.residual.norm()
         helped = attempt.miss - miss > jnp.maximum(0.1 * promised, 0)
         landing, miss = select(helped, (trial._replace(residuals=residuals), miss), (best, attempt.miss))
         landing = landing._replace(rounding=rounding, converged=best.converged & solution.converged)
         go_on = jnp.where(helped, miss < 0.9 * attempt.miss, attempt.miss == away)
-        go_on &= (jnp.minimum(length, miss) > rounding) & solution.converged & (attempt.iteration < MAX_CORRECTIONS)
+        go_on &= (jnp.minimum(size, miss) > rounding) & solution.converged & (attempt.iteration < MAX_CORRECTIONS)
         damping = jnp.where(helped, attempt.damping, jnp.maximum(8 * attempt.damping, 1e-4))
         return Attempt(landing, miss, damping, go_on, attempt.iteration + 1)
 
-    residuals = problem.evaluate(problem.landing(step * blank.share))
+    residuals = problem.evaluate(problem.landing(blank.taken(linear, step)))
     away, zero = distance(linear, residuals, aim), jnp.zeros_like(blank.share)
-    first = Landing(blank.share, linear.origin, residuals, zero, linear.finite, distance(linear, residuals))
+    first = Landing(blank.share, blank.correction, residuals, zero, linear.finite, distance(linear, residuals))
     start = Attempt(first, away, zero, (away > 0) & jnp.isfinite(away), jnp.ones((), jnp.int32))
     return lax.while_loop(lambda attempt: attempt.go_on, correct, start).landing

@@ -27,7 +27,8 @@ class ProjectionState(struct.PyTreeNode):
         unmet: Steps in a row that ended away from the constraints.
         altered: Steps that did not start where the one before should have ended.
         kinked: Steps within which a constraint bent sharply.
-        step_length: The length of the last step.
+        step_length: The length of the optimizer's last step.
+        force: With inequalities, the greatest recent length of the projected gradient.
         fingerprint: A checksum of where the last step should have ended.
         roster: The residual and status of each named constraint, which `report` shows.
         inner_state: The inner optimizer's state.
@@ -42,6 +43,7 @@ class ProjectionState(struct.PyTreeNode):
     altered: Array
     kinked: Array
     step_length: Array
+    force: Array
     fingerprint: Array
     roster: Roster
     inner_state: optax.OptState
@@ -52,7 +54,7 @@ class ProjectionState(struct.PyTreeNode):
 
 
 def initial_state(inner_state: optax.OptState, is_inequality: list[bool]) -> ProjectionState:
-    sizes = {name: jnp.zeros((), jnp.float32) for name in ("residual", "step_length", "fingerprint")}
+    sizes = {name: jnp.zeros((), jnp.float32) for name in ("residual", "step_length", "force", "fingerprint")}
     counts = {n: jnp.zeros((), jnp.int32) for n in ("steps", "skipped", "unconverged", "unmet", "altered", "kinked")}
     zeros = (jnp.zeros(len(is_inequality), dtype) for dtype in (jnp.float32, jnp.int32))
     roster = roster_of([""] * len(is_inequality), is_inequality, *zeros)

@@ -14,16 +14,16 @@ from alx.projection.vectors import Vector, each, where
 ARITHMETIC = 64  # The units of rounding that evaluating a constraint may lose.
 
 
-def play_around(point: Vector) -> Vector:
-    """The change in each parameter that the constraints' own arithmetic could hide."""
-    return abs(point) * (ARITHMETIC * float(jnp.finfo(point.dtype).eps))
+def play_around(point: Vector, direction: Vector) -> Array:
+    """The move along `direction` that the constraints' own arithmetic could hide, times the direction's length."""
+    return abs(direction * point).sum() * (ARITHMETIC * float(jnp.finfo(point.dtype).eps))
 
 
-def unmet_parts(linear: Linearization, residuals: Vector, rounding: Array, play: Callable[[], Vector]) -> Array:
+def unmet_parts(linear: Linearization, residuals: Vector, rounding: Array, play: Callable[[Vector], Array]) -> Array:
     """For each part of the residuals, whether its worst row is further out than `rounding` and `play` explain.
 
-    A row is excused only by the play of the parameters that it reads. A broken row with no normal has no excuse.
-    `play` is called only for a part that rounding does not explain.
+    `play` is taken along the row's normal, so only the parameters that a row reads excuse it. A broken row with no
+    normal has no excuse.
     """
     rows = linear.split(violated(linear, distances(linear, residuals)))
     worst = jnp.stack([abs(part).max() for part in rows.parts])
@@ -33,10 +33,12 @@ def unmet_parts(linear: Linearization, residuals: Vector, rounding: Array, play:
         pending, unmet = search
         index = jnp.argmax(pending)
         chosen = Vector([(index == i) & (abs(part) == worst[i]) for i, part in enumerate(rows.parts)])
-        normal = linear.step(linear.transpose(linear.rows(where(chosen, each(jnp.sign, rows), 0))))
-        allowed = rounding + ratio(abs(normal).dot(play()), normal.norm())
+        normal = linear.transpose(linear.rows(where(chosen, each(jnp.sign, rows), 0)))
+        allowed = rounding + ratio(linear.bound(play, normal), normal.norm())
         return pending.at[index].set(False), unmet.at[index].set(worst[index] > allowed)
 
     suspects = worst > rounding
-    _, unmet = lax.while_loop(lambda search: search[0].any(), examine, (suspects, suspects))
+    # The condition keeps XLA from hoisting the body of a loop that seldom runs.
+    search = lambda: lax.while_loop(lambda search: search[0].any(), examine, (suspects, suspects))[1]  # noqa: E731
+    unmet = lax.cond(suspects.any(), search, lambda: suspects)
     return unmet | jnp.stack([part.any() for part in stranded.parts])

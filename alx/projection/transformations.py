@@ -1,11 +1,14 @@
 """`project_gradient` and `projected`."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax import Array, lax
 
 from alx import _checks, _trees, _wrappers
 from alx._replicas import AxisName
@@ -87,7 +90,7 @@ def projected(
 
 
 def _transformation(
-    step: Callable[..., tuple[PyTree, ProjectionState]],
+    step: Callable[..., tuple[PyTree, ProjectionState, optax.OptState]],
     optimizer: optax.GradientTransformation,
     equality: ConstraintFn | None,
     inequality: ConstraintFn | None,
@@ -110,19 +113,34 @@ def _transformation(
         movable = movable_leaves(mask, params, updates)
         grads = freeze(updates, movable)
         own_precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        nothing, inner_state, state = optax.tree.zeros_like(grads), state.inner_state, state.replace(inner_state=None)
 
-        def optimize(grads: PyTree, params: PyTree) -> tuple[PyTree, optax.OptState]:
-            with jax.default_matmul_precision(own_precision):
-                updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
-            return freeze(updates, movable), inner_state
+        def optimize(sound: Array, grads: PyTree, params: PyTree) -> tuple[PyTree, optax.OptState]:
+            def run() -> tuple[PyTree, optax.OptState]:
+                with jax.default_matmul_precision(own_precision):
+                    updates, new_state = inner.update(grads, inner_state, params, **extra_args)
+                return _typed_as((freeze(updates, movable), new_state), (nothing, inner_state))
+
+            # A branch lets the state change in place. Choosing afterwards would keep both states in memory.
+            return lax.cond(sound, run, lambda: (nothing, inner_state))
 
         with jax.default_matmul_precision("highest"):
             problem = problem_at(params, movable, equality, inequality, args, axis_name)
-            with solving((problem.evaluate(problem.point), grads, state)):
-                linear = linearize(problem, max_iterations)
-                updates, stepped = step(problem, linear, grads, params, state, optimize)
-        sound = linear.finite & _trees.all_finite((grads, stepped.residual))
-        updates = _trees.select(sound, updates, optax.tree.zeros_like(grads))
-        return updates, _trees.select(sound, stepped, state).replace(skipped=counted(state.skipped, ~sound))
+            inputs = problem.evaluate(problem.point), grads, state, inner_state
+        with solving(inputs):
+            linear = linearize(problem, max_iterations)
+            sound = linear.finite & _trees.all_finite((linear.coordinates(problem.take(grads)), problem.others(grads)))
+            updates, stepped, inner_state = step(
+                problem, linear, grads, params, state, functools.partial(optimize, sound)
+            )
+        # Waiting for every figure that reads the parameters lets XLA update them in place.
+        figures = stepped.residual, stepped.unmet, stepped.kinked, stepped.altered, stepped.fingerprint
+        sound &= _trees.all_finite([figure.astype(float) for figure in figures])
+        state = _trees.select(sound, stepped, state).replace(skipped=counted(state.skipped, ~sound))
+        return _trees.select(sound, updates, nothing), state.replace(inner_state=inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _typed_as(tree: PyTree, like: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, old: jnp.asarray(leaf, jnp.result_type(old)), tree, like)

@@ -130,3 +130,17 @@ def test_a_problem_too_large_is_refused_with_its_size():
     tx, w = alx.project_gradient(lambda w: w.T @ w), jax.ShapeDtypeStruct((4, 100_000), jnp.float32)
     with pytest.raises(ValueError, match="10,000,000,000 constraints on 400,000 parameters"):
         jax.eval_shape(tx.update, w, tx.init(w), w)
+
+
+def test_one_constraint_on_every_parameter_takes_three_copies_of_them():
+    """The normal, the gradient and the step, with the optimizer's state and the parameters updated in place."""
+    tx = alx.projected(optax.adam(1e-3), lambda p: optax.tree.norm(p, squared=True) - 1)
+    params = [jax.ShapeDtypeStruct((1024, 1024 + i), jnp.float32) for i in range(4)]
+
+    def step(params, state):
+        updates, state = tx.update([jnp.cos(w) for w in params], state, params)
+        return optax.apply_updates(params, updates), state
+
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, jax.eval_shape(tx.init, params))
+    memory = lowered.compile({"xla_backend_optimization_level": 3}).memory_analysis()
+    assert memory.temp_size_in_bytes < 3.5 * 4 * optax.tree.size(params)

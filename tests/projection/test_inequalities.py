@@ -84,3 +84,14 @@ def test_contradictory_inequalities_settle_between(copies):
     path, state = descend(tx, toward(5.0), jnp.full(copies, 4.0), 20)
     close(path[-1], np.full(copies, -1), 0.05)
     assert "contradictory" in str(alx.report(state))
+
+
+@pytest.mark.slow
+def test_momentum_carries_the_point_off_a_boundary_that_pushes_weakly():
+    """The slope is −100 up to x = 0, then 1 as far as 0.5. Stopping at the first boundary misses the minimum at 2."""
+
+    def loss(x):
+        return jnp.where(x < -0.01, -100 * x, jnp.where(x < 0.5, x, (x - 2) ** 2))
+
+    tx = alx.projected(optax.sgd(0.01, momentum=0.9), inequality=lambda x: jnp.stack([-x, x - 3]))
+    close(descend(tx, loss, -5.0, 500)[0][-1], 2, 1e-3)

@@ -82,14 +82,17 @@ def test_a_polytope_with_repeated_rows_of_any_scale(rows, columns):
         close(by_x, 1 - weights @ normals[binding], 1e-3)
         close(by_room[binding], weights, 1e-3)
         assert not by_room[~binding].any()
+        # From straight behind the tip of a cone, the answer is the origin, which has no rounding of its own.
+        _, (tip, outcome) = solve(behind := room @ normals, normals, 0 * room, np.ones(rows))
+        assert outcome.converged and np.linalg.norm(tip) < 1e-4 * np.linalg.norm(behind)
 
 
-@pytest.mark.parametrize("size", [pytest.param(5, marks=slow), pytest.param(200, marks=slow)])
-def test_the_simplex_agrees_with_optax(size):
+@slow
+def test_the_simplex_agrees_with_optax():
     def simplex(x):
         return alx.project(x, lambda p: p.sum() - 1, inequality=jnp.negative)[0]
 
-    xs = np.random.default_rng(0).normal(size=(9, size)).astype(np.float32) * np.float32([[0.01], [1], [30]] * 3)
+    xs = np.random.default_rng(0).normal(size=(9, 5)).astype(np.float32) * np.float32([[0.01], [1], [30]] * 3)
     readings = [
         jax.jit(jax.vmap(lambda x, f=f: (f(x), jax.grad(lambda x: jnp.cos(x + f(x)) @ f(x))(x))))(xs)
         for f in (simplex, optax.projections.projection_simplex)

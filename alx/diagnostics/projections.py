@@ -43,12 +43,12 @@ def judge_projection(name: str, state: ProjectionState, tolerances: dict[str, An
 
 def is_altered(state: ProjectionState) -> bool:
     """Whether the parameters often fail to follow the updates. A rare reset is the user's own business."""
-    return bool(np.max(state.altered) >= max(3, 0.05 * int(np.max(state.steps))))
+    return int(np.max(state.altered)) >= max(3, 0.05 * int(np.max(state.steps)))
 
 
 def is_kinked(state: ProjectionState) -> bool:
     """Whether the run stays at a kink. Crossing one on the way does no harm."""
-    return bool(np.max(state.kinked) >= max(10, 0.05 * int(np.max(state.steps))))
+    return int(np.max(state.kinked)) >= max(10, 0.05 * int(np.max(state.steps)))
 
 
 def projection_findings(state: ProjectionState, verdicts: dict[str, Verdict]) -> Iterator[str]:

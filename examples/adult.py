@@ -67,7 +67,7 @@ def main():
     free, _, _ = train(training, {"gap": alx.between(-1, 1)}, args.seed)  # No gap exceeds 1.
     print(f"Unconstrained: test accuracy {accuracy(free, test):.4f}, gap {terms(free, test)[1]['gap'].value:.4f}")
     params, duals, history = train(training, {"gap": alx.between(-BOUND, BOUND)}, args.seed)
-    alx.plot(history).savefig(args.plot)
+    alx.plot(history | {"gap/multiplier": history["gap/price"]}).savefig(args.plot)  # λ, averaged.
     print(f"Constrained: test accuracy {accuracy(params, test):.4f}; saved {args.plot}\n")
 
     params, report = alx.finish(params, lambda p: terms(p, training)[1], duals)

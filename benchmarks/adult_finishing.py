@@ -99,7 +99,7 @@ def assess(name, runs, training, test):
     cells = [
         f"{name}, {job.bound}",
         f"{before.min():.4f} to {before.max():.4f}, median {np.median(before):.4f}",
-        f"{np.sum(after <= job.bound)} of {len(runs)}",
+        f"{np.sum(after <= np.float32(job.bound))} of {len(runs)}",
         *(f"{np.median(lost):.4f}, {lost.max():.4f}" for lost in (accuracy - kept, test_accuracy - test_kept)),
         f"{test_kept.min():.4f} to {test_kept.max():.4f}",
         f"{held_out.min():.3f} to {held_out.max():.3f}",

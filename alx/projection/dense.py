@@ -21,6 +21,7 @@ class Dense:
     """A `Linearization` whose solves are one small SVD."""
 
     exact = True
+    basis: "Single | Stacked"
 
     def __init__(self, problem: Problem) -> None:
         types = problem.residual_types

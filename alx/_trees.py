@@ -61,10 +61,15 @@ def map_alike(function: Callable[..., T], calls: Sequence[tuple[PyTree, ...]]) -
     return [results[position] for position in range(len(calls))]
 
 
-def nodes(tree: PyTree, kind: type[T]) -> list[tuple[tuple[Any, ...], T]]:
+def nodes(tree: PyTree, kind: type[T] | tuple[type[T], ...]) -> list[tuple[tuple[Any, ...], T]]:
     """The outermost nodes of type `kind` in `tree`, with their paths."""
     found = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, kind))
     return [(path, node) for path, node in found if isinstance(node, kind)]
+
+
+def edit_nodes(tree: PyTree, kind: Any, edit: Callable[[Any], Any]) -> PyTree:
+    """`tree`, with `edit` applied to its outermost nodes of type `kind`."""
+    return jax.tree.map(lambda x: edit(x) if isinstance(x, kind) else x, tree, is_leaf=lambda x: isinstance(x, kind))
 
 
 def name_of(path: Sequence[Any]) -> str:

@@ -6,7 +6,9 @@ from typing import Any
 
 import optax
 
-from alx._trees import PyTree
+from alx._trees import PyTree, nodes
+
+LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
 
 
 class AddsGradient(abc.ABC):  # noqa: B024
@@ -17,6 +19,17 @@ def inner_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an Optax transformation such as optax.adam(1e-3), but got {optimizer!r}.")
     return optax.with_extra_args_support(optimizer)
+
+
+def refuse(state: optax.OptState, reasons: dict[Any, str], wrapper: str) -> None:
+    """Raise if `state` holds one of the types in `reasons`, or one that no wrapper can take."""
+    private = (
+        "is differentially private, and takes a gradient for each example. Aggregate first: "
+        f"optax.chain(optax.contrib.differentially_private_aggregate(...), alx.{wrapper}(optax.sgd(...), ...))."
+    )
+    for kind, reason in (reasons | {optax.contrib.DifferentiallyPrivateAggregateState: private}).items():
+        if nodes(state, kind):
+            raise ValueError(f"optimizer {reason}")
 
 
 def check_function(name: str, function: Any) -> None:

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from alx import _replicas, _trees, _wrappers
+from alx import _trees, _wrappers
 from alx._numerics import plus
 from alx._replicas import AxisName
 from alx._trees import PyTree
+from alx.multipliers import optimizers, searching
 from alx.multipliers.gradients import differentiate
-from alx.multipliers.measurement import Measurement
+from alx.multipliers.objective import Penalty, absent_unless, penalised, pushed
 from alx.multipliers.observation import observe
-from alx.multipliers.pooling import weights_of
+from alx.multipliers.rounds import Round
 from alx.multipliers.settings import Settings
 from alx.multipliers.state import DualState, pair_up, rule_of
 
@@ -28,7 +29,7 @@ class ConstrainedState(NamedTuple):
     Attributes:
         duals: The dual states, in the structure given.
         skipped: Steps skipped because a constraint or a gradient was not finite.
-        inner_state: The inner optimizer's state.
+        inner_state: The inner optimizer's state. With a line search, a pair of the `round` in progress and that.
     """
 
     duals: PyTree
@@ -47,11 +48,15 @@ def constrained(
 
     Each update differentiates the penalty, adds that to the gradient, runs `optimizer` and observes the
     violation, with the same readings of the gradients as `value_and_grad` takes. This costs a forward and a
-    backward pass of `constraint_fn`. When the constraint or a gradient
-    is not finite, the update is zero, the state is kept and the skip is counted.
+    backward pass of `constraint_fn`. When the constraint or a gradient is not finite, the update is zero, the
+    state is kept and the skip is counted.
 
     `update` needs `params`. It reads `constraint_args=`, `value=` or `loss=`, and `num_examples=`, and passes
-    every extra argument on. A method with no cadence updates at every step.
+    extra arguments on. Give `value`, `grad`, `value_fn`, `obj_fn` and `grad_fn` of the loss alone: it adds the
+    penalty to them. A method with no cadence updates at every step.
+
+    Around L-BFGS or a line search, the method of multipliers takes the place of each state's method, so that λ
+    holds still while the optimizer searches. docs/optimizers.md has the rule, and what is refused.
 
     Args:
         optimizer: The optimizer of the parameters. It may be `projected`.
@@ -74,7 +79,11 @@ def constrained(
 
     def init(params: PyTree) -> ConstrainedState:
         first = [settings.stamped(_with_cadence(dual)) for settings, (_, dual, _) in zip(given, entries, strict=True)]
-        return ConstrainedState(structure.unflatten(first), jnp.zeros((), jnp.int32), inner.init(params))
+        inner_state = inner.init(params)
+        optimizers.check(inner_state, axis_name)
+        if optimizers.searches(inner_state):
+            inner_state = searching.SearchState(Round.first(len(first)), inner_state)
+        return ConstrainedState(structure.unflatten(first), jnp.zeros((), jnp.int32), inner_state)
 
     def update(
         updates: PyTree, state: ConstrainedState, params: PyTree = None, **extra_args: Any
@@ -83,29 +92,49 @@ def constrained(
         held = zip(given, structure.flatten_up_to(state.duals), strict=True)
         duals = structure.unflatten([settings.adopted_if_new(dual) for settings, dual in held])
 
-        def evaluate(point: PyTree) -> tuple[Array, PyTree, None]:
-            return jnp.zeros(()), _wrappers.call(constraint_fn, point, args), None
+        def values_at(point: PyTree) -> PyTree:
+            return _wrappers.call(constraint_fn, point, args)
 
-        def with_loss(push: PyTree, share: Array) -> PyTree:
-            return jax.tree.map(functools.partial(_added, share), updates, push)
-
-        point = jax.tree.map(_trainable, params, updates)
-        _, penalty, _, grads, violations, reading = differentiate(evaluate, point, duals, axis_name, with_loss)
-        sound = _trees.all_finite((penalty, grads))
-        steps, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
-        duals, _ = observe(
-            duals,
-            structure.unflatten([_absent_unless(sound, v, axis_name) for v in structure.flatten_up_to(violations)]),
-            num_examples=extra_args.get("num_examples", 1),
-            loss=extra_args.get("value", extra_args.get("loss")),
-            reading=jax.tree.map(lambda x: jnp.where(sound, x, jnp.zeros_like(x)), reading),
-            axis_name=axis_name,
-        )
+        step = searching.step if isinstance(state.inner_state, searching.SearchState) else _step
+        penalty_at = Penalty(duals, values_at, axis_name)
+        steps, inner_state, duals, sound = step(inner, updates, state.inner_state, params, penalty_at, extra_args)
         return _trees.select(sound, steps, optax.tree.zeros_like(steps)), ConstrainedState(
             duals, plus(state.skipped, ~sound), _trees.select(sound, inner_state, state.inner_state)
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _step(
+    inner: optax.GradientTransformationExtraArgs,
+    updates: PyTree,
+    state: optax.OptState,
+    params: PyTree,
+    penalty_at: Penalty,
+    extra_args: dict[str, Any],
+) -> tuple[PyTree, optax.OptState, PyTree, Array]:
+    """The step, the optimizer's next state, the next duals, and whether the penalty and the gradient were finite."""
+    duals, values_at, axis_name = penalty_at
+    _, term, _, grads, violations, reading = differentiate(
+        lambda point: (jnp.zeros(()), values_at(point), None),
+        jax.tree.map(_trainable, optimizers.trained(params), updates),
+        duals,
+        axis_name,
+        functools.partial(pushed, updates),
+    )
+    sound = _trees.all_finite((term, grads))
+    counts = sound & optimizers.is_at_model(state)
+    duals, _ = observe(
+        duals,
+        absent_unless(counts, duals, violations, axis_name),
+        num_examples=extra_args.get("num_examples", 1),
+        loss=extra_args.get("value", extra_args.get("loss")),
+        reading=jax.tree.map(lambda x: jnp.where(counts, x, jnp.zeros_like(x)), reading),
+        axis_name=axis_name,
+    )
+    extra = penalised(optimizers.accepted(extra_args, state), penalty_at, term, grads)
+    steps, state = inner.update(grads, optimizers.without_false_plateau(state, duals), params, **extra)
+    return steps, state, duals, sound
 
 
 def _with_cadence(dual: DualState) -> DualState:
@@ -115,21 +144,3 @@ def _with_cadence(dual: DualState) -> DualState:
 def _trainable(leaf: Any, gradient: Any) -> Any:
     """Integers that came with a float gradient are parameters. Other integers are constants."""
     return jnp.asarray(leaf, float) if _trees.is_inexact(gradient) and not _trees.is_inexact(leaf) else leaf
-
-
-def _added(share: Array, gradient: Any, push: Any) -> Array:
-    """Optax descends along the conjugate of what JAX calls the gradient of a complex parameter."""
-    push = push.conj() if _trees.is_inexact(push) else jnp.zeros(push.shape)
-    if jnp.result_type(gradient) == jax.dtypes.float0:
-        return push
-    gradient = jnp.asarray(gradient, None if _trees.is_inexact(gradient) else float)
-    return share.astype(gradient.dtype) * gradient + push.astype(gradient.dtype)
-
-
-def _absent_unless(sound: Array, violation: Any, axis_name: AxisName) -> Measurement:
-    """Skipping by a weight of 0 spares a pass over a large state."""
-    if not isinstance(violation, Measurement):
-        violation = Measurement(violation, pooled_over=_replicas.axes(axis_name))
-    if violation.index is not None and violation.weight is None:
-        return violation.replace(value=jnp.where(sound, violation.value, jnp.nan))
-    return violation.replace(weight=jnp.where(sound, weights_of(violation), 0))

@@ -6,10 +6,10 @@ import optax
 from optax import contrib
 
 from alx._trees import nodes
-from alx._wrappers import AddsGradient
+from alx._wrappers import LINE_SEARCHES, AddsGradient, refuse
 
 ALWAYS: dict[Any, str] = {
-    (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState): (
+    LINE_SEARCHES: (
         "has a line search, which would leave the constraints as it searches. "
         "Use a first-order optimizer with a learning rate, such as optax.adam."
     ),
@@ -20,10 +20,6 @@ ALWAYS: dict[Any, str] = {
     optax.LookaheadState: (
         "is a lookahead, whose slow weights would not be on the constraints. "
         "Use its fast optimizer alone, or train with a multiplier and end with alx.project."
-    ),
-    contrib.DifferentiallyPrivateAggregateState: (
-        "is differentially private, and takes a gradient for each example. Aggregate first: "
-        "optax.chain(optax.contrib.differentially_private_aggregate(...), alx.projected(optax.sgd(...), ...))."
     ),
     AddsGradient: (
         "holds alx.constrained, whose gradient would miss the projection. "
@@ -44,8 +40,6 @@ WITH_INEQUALITIES: dict[Any, str] = {
 
 
 def check_optimizer(state: optax.OptState, has_inequalities: bool) -> None:
-    for kind, reason in (ALWAYS | WITH_INEQUALITIES if has_inequalities else ALWAYS).items():
-        if nodes(state, kind):
-            raise ValueError(f"optimizer {reason}")
+    refuse(state, ALWAYS | WITH_INEQUALITIES if has_inequalities else ALWAYS, "projected")
     if any(sam.cache is None for _, sam in nodes(state, contrib.SAMState)):  # Opaque: it takes its own gradients.
         raise ValueError(f"optimizer {SAM}")

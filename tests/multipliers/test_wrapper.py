@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import alx
-from tests.helpers import close, descend, minimize, p1, toward
+from tests.helpers import DEVICES, close, descend, mesh, minimize, p1, toward
 
 
 def test_it_takes_the_steps_of_penalty_and_observe():
@@ -71,6 +71,71 @@ def test_integer_leaves_pass_through():
     tx = alx.constrained(optax.identity(), lambda p: p["w"][p["rows"]].sum(), alx.at_most(0.0, multiplier_init=2.0))
     grads = jax.grad(lambda p: p["w"].sum(), allow_int=True)(params)
     close(tx.update(grads, tx.init(params), params)[0], {"w": np.array([1, 3]), "rows": np.zeros(1)})
+
+
+def test_the_optimizer_is_handed_the_penalised_objective():
+    def update(grads, state, params, *, value, grad, value_fn, obj_fn, grad_fn, other):
+        close((grads, grad, value, other), (7.0, 7.0, 10.0, 1.0))
+        close((value_fn(2.0, scale=2), obj_fn(2.0), grad_fn(2.0, 0)), (10.0, 6.0, 6.0))
+        return grads, state
+
+    def loss(x, scale=1):
+        return scale * x**2
+
+    spy = optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+    tx = alx.constrained(spy, lambda x: x, alx.at_most(1.0, multiplier_init=2.0, method=alx.methods.lagrangian()))
+    forms = {"value": 6.0, "grad": 5.0, "value_fn": loss, "obj_fn": loss, "grad_fn": lambda x, _: 2 * x}
+    assert tx.update(5.0, tx.init(3.0), 3.0, other=1.0, **forms)[0] == 7
+
+
+def test_complex_parameters():
+    def step(carry, _):
+        z, state = carry
+        update, state = tx.update(z - (3 + 4j), state, z)
+        return (z + update, state), None
+
+    tx, start = alx.constrained(optax.sgd(0.02), lambda z: abs(z) ** 2, alx.at_most(1.0)), jnp.complex64(0.1)
+    (z, _), _ = jax.lax.scan(step, (start, tx.init(start)), length=2000)
+    close([z.real, z.imag], [0.6, 0.8], 1e-3)
+
+
+@pytest.mark.parametrize("varying", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_under_shard_map_it_takes_the_one_device_step(varying):
+    def step(w, x, axis_name=None):
+        dual = alx.at_most(0.0, multiplier_init=2.0)
+        tx = alx.constrained(optax.sgd(1.0), lambda w, x: jnp.mean(x @ w), dual, axis_name=axis_name)
+        state = tx.init(w)
+        point = w + 0 * x[0] if varying else w  # Typed as varying, in a way that every JAX has.
+        return tx.update(w, state, point, constraint_args=(x,))[0]
+
+    w, x = jnp.array([1.0, -1.0]), np.arange(4.0 * DEVICES, dtype=np.float32).reshape(-1, 2)
+    specs = {"mesh": mesh(), "in_specs": (jax.P(), jax.P("batch")), "out_specs": jax.P()}
+    close(jax.jit(jax.shard_map(lambda w, x: step(w, x, "batch"), **specs))(w, x), -w - 2 * x.mean(0))
+
+
+def test_the_bound_that_changed_last_holds():
+    @jax.jit
+    def train(x, state):
+        def step(carry, _):
+            x, state = carry
+            update, state = tx.update(x - 3, state, x)
+            return (x + update, state), None
+
+        return jax.lax.scan(step, (x, state), length=1500)[0]
+
+    def with_bound(state, bound):
+        return state._replace(
+            inner_state=state.inner_state._replace(duals=state.inner_state.duals.replace(bound=bound))
+        )
+
+    tx = optax.inject_hyperparams(lambda bound: alx.constrained(optax.sgd(0.05), lambda x: x, alx.at_most(bound)))(2.0)
+    x, state = train(jnp.zeros(()), tx.init(jnp.zeros(())))
+    close(x, 2, 1e-3)
+    state.hyperparams["bound"] = jnp.ones(())
+    x, state = train(x, state)
+    close((x, state.inner_state.duals.bound), (1.0, 1.0), 1e-3)
+    x, state = train(x, with_bound(state, 1.5))
+    close((x, state.inner_state.duals.bound), (1.5, 1.5), 1e-3)
 
 
 def test_refusals():

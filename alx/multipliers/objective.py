@@ -27,12 +27,13 @@ class Penalty(NamedTuple):
     values_at: Callable[[PyTree], PyTree]
     axis_name: AxisName = None
 
-    def __call__(self, params: PyTree) -> tuple[Array, PyTree]:
+    def at(self, params: PyTree) -> tuple[Array, PyTree]:
+        """The penalty and the violations."""
         return penalty(self.duals, self.values_at(params), axis_name=self.axis_name)
 
     def with_gradient(self, params: PyTree) -> tuple[Array, PyTree, PyTree]:
         """The penalty, the violations and the gradient."""
-        (term, violations), push = jax.value_and_grad(self, has_aux=True, allow_int=True)(params)
+        (term, violations), push = jax.value_and_grad(self.at, has_aux=True, allow_int=True)(params)
         return term, violations, _replicas.mean_gradient(push, self.axis_name)
 
 
@@ -49,7 +50,7 @@ def pushed(gradient: PyTree, push: PyTree, share: Array | float = 1.0) -> PyTree
     return jax.tree.map(add, gradient, push)
 
 
-def penalised(extra_args: dict[str, Any], penalty_at: Penalty, term: Array, grads: PyTree) -> dict[str, Any]:
+def penalised(extra_args: dict[str, Any], held: Penalty, term: Array, grads: PyTree) -> dict[str, Any]:
     """The extra arguments of `update`, with the penalty in each that stands for the objective.
 
     `term` is the penalty at the present parameters, and `grads` the gradient with the penalty's in it.
@@ -58,12 +59,12 @@ def penalised(extra_args: dict[str, Any], penalty_at: Penalty, term: Array, grad
     def of_value(function: Callable[..., Array]) -> Callable[..., Array]:
         @functools.wraps(function)  # A line search reads the signature.
         def objective(params: PyTree, *args: Any, **kwargs: Any) -> Array:
-            return _sum(function(params, *args, **kwargs), penalty_at(params)[0])
+            return _sum(function(params, *args, **kwargs), held.at(params)[0])
 
         return objective
 
     def of_gradient(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-        return lambda params, *args: pushed(function(params, *args), penalty_at.with_gradient(params)[2])
+        return lambda params, *args: pushed(function(params, *args), held.with_gradient(params)[2])
 
     forms: dict[str, Callable[[Any], Any]] = {
         "value": lambda value: _sum(value, term),

@@ -6,7 +6,7 @@ Every constant here is a pure number.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -163,8 +163,10 @@ def residuals(held: list[DualState], violations: list[PyTree]) -> Array:
 
     def residual(state: DualState, violation: PyTree) -> Array:
         seen = _counted(state, violation)
-        rows, shared = parts_of(indexed.take_rows(state, seen.index))
-        return norm(seen.weight * shared.method.residual(rows.multiplier, seen.value, state.kind == "equal_to"))
+        rows, _ = parts_of(indexed.take_rows(state, seen.index))
+        return norm(
+            seen.weight * cast(Held, state.method).residual(rows.multiplier, seen.value, state.kind == "equal_to")
+        )
 
     return jnp.stack([residual(*pair) for pair in zip(held, violations, strict=True)])
 

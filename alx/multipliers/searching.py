@@ -48,16 +48,16 @@ def step(
     passed = arguments_of(extra_args["value_fn"], extra_args)
     loss_at = functools.partial(extra_args["value_fn"], **passed)
     current = rounds.sized(state.round, duals, loss_at, values_at, params, updates)
-    penalty_at = Penalty(current.held(duals), values_at)
+    penalty = Penalty(current.held(duals), values_at)
 
-    term, before, push = penalty_at.with_gradient(params)
+    term, before, push = penalty.with_gradient(params)
     grads = pushed(updates, push)
-    extra = penalised(without_own(extra_args), penalty_at, term, grads) | passed
+    extra = penalised(without_own(extra_args), penalty, term, grads) | passed
     steps, inner_state = inner.update(grads, _resumed(state.inner_state, params, push, grads), params, **extra)
     objective = nodes(inner_state, LINE_SEARCHES)[0][1].value.astype(float)
 
-    term, after, push = penalty_at.with_gradient(optax.apply_updates(params, steps))
-    residual_before, residual = (rounds.residuals(penalty_at.duals, seen) for seen in (before, after))
+    term, after, push = penalty.with_gradient(optax.apply_updates(params, steps))
+    residual_before, residual = (rounds.residuals(penalty.duals, seen) for seen in (before, after))
     refused = ~all_finite((steps, objective, term, push)) | current.runs_away(residual_before, residual)
     residual = jnp.where(refused, residual_before, residual)
     idle = (residual == 0) & jnp.stack([~dual.multiplier.any() for dual in duals])

@@ -96,8 +96,8 @@ def constrained(
             return _wrappers.call(constraint_fn, point, args)
 
         step = searching.step if isinstance(state.inner_state, searching.SearchState) else _step
-        penalty_at = Penalty(duals, values_at, axis_name)
-        steps, inner_state, duals, sound = step(inner, updates, state.inner_state, params, penalty_at, extra_args)
+        penalty = Penalty(duals, values_at, axis_name)
+        steps, inner_state, duals, sound = step(inner, updates, state.inner_state, params, penalty, extra_args)
         return _trees.select(sound, steps, optax.tree.zeros_like(steps)), ConstrainedState(
             duals, plus(state.skipped, ~sound), _trees.select(sound, inner_state, state.inner_state)
         )
@@ -110,11 +110,11 @@ def _step(
     updates: PyTree,
     state: optax.OptState,
     params: PyTree,
-    penalty_at: Penalty,
+    penalty: Penalty,
     extra_args: dict[str, Any],
 ) -> tuple[PyTree, optax.OptState, PyTree, Array]:
     """The step, the optimizer's next state, the next duals, and whether the penalty and the gradient were finite."""
-    duals, values_at, axis_name = penalty_at
+    duals, values_at, axis_name = penalty
     _, term, _, grads, violations, reading = differentiate(
         lambda point: (jnp.zeros(()), values_at(point), None),
         jax.tree.map(_trainable, optimizers.trained(params), updates),
@@ -132,7 +132,7 @@ def _step(
         reading=jax.tree.map(lambda x: jnp.where(counts, x, jnp.zeros_like(x)), reading),
         axis_name=axis_name,
     )
-    extra = penalised(optimizers.accepted(extra_args, state), penalty_at, term, grads)
+    extra = penalised(optimizers.accepted(extra_args, state), penalty, term, grads)
     steps, state = inner.update(grads, optimizers.without_false_plateau(state, duals), params, **extra)
     return steps, state, duals, sound
 

@@ -6,14 +6,22 @@ import optax
 import pytest
 
 import alx
-from tests.helpers import DEVICES, close, descend, mesh, minimize, p1, toward
+from tests.helpers import DEVICES, close, descend, mesh, p1, toward
 
 
-def test_it_takes_the_steps_of_penalty_and_observe():
-    adam = optax.adam(0.05)
-    expected, duals = minimize(p1, 0.0, alx.at_most(1.0), adam, 100, give_loss=False)
-    path, state = descend(alx.constrained(adam, lambda x: x, alx.at_most(1.0)), toward(2.0), 0.0, 100)
-    close((path, state.duals.multiplier), (expected, duals.multiplier), 1e-4)
+def test_it_takes_the_steps_of_value_and_grad():
+    def step(carry, _):
+        x, adam_state, dual, y, state = carry
+        _, gradient, dual = alx.value_and_grad(p1)(x, dual, None)
+        by_hand, adam_state = adam.update(gradient, adam_state)
+        wrapped, state = tx.update(y - 2, state, y, value=p1(y, None)[0])
+        return (x + by_hand, adam_state, dual, y + wrapped, state), (x, y)
+
+    adam, dual, start = optax.adam(0.05), alx.at_most(1.0), jnp.zeros(())
+    tx = alx.constrained(adam, lambda x: x, dual)
+    first = start, adam.init(start), dual, start, tx.init(start)
+    (_, _, dual, _, state), (expected, path) = jax.lax.scan(step, first, length=100)
+    close((path, state.duals.multiplier), (expected, dual.multiplier), 1e-4)
 
 
 def test_cadence_and_loss_come_from_extra_arguments():
@@ -88,6 +96,7 @@ def test_the_optimizer_is_handed_the_penalised_objective():
     assert tx.update(5.0, tx.init(3.0), 3.0, other=1.0, **forms)[0] == 7
 
 
+@pytest.mark.slow
 def test_complex_parameters():
     def step(carry, _):
         z, state = carry
@@ -99,7 +108,8 @@ def test_complex_parameters():
     close([z.real, z.imag], [0.6, 0.8], 1e-3)
 
 
-@pytest.mark.parametrize("varying", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("varying", [True, False])
 def test_under_shard_map_it_takes_the_one_device_step(varying):
     def step(w, x, axis_name=None):
         dual = alx.at_most(0.0, multiplier_init=2.0)

@@ -12,6 +12,7 @@ SECTIONS = {
     "Stating a constraint": (alx, "at_most at_least equal_to between init DualState Measurement"),
     "Multipliers": (alx, "value_and_grad penalty observe read_gradients pressure constrained ConstrainedState"),
     "Methods": (alx.methods, "auto phr lagrangian multiplicative pid nu_pi rectified Method Feedback Reading"),
+    "Fresh samples": (alx.methods, "network Samples"),
     "Rates": (alx.rates, " ".join(name for name in alx.rates.__all__ if name != "recall")),
     "Uncertainty": (alx, "mean interval"),
     "Projection": (alx, "projected project project_gradient Outcome ProjectionState"),

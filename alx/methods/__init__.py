@@ -4,7 +4,21 @@ from alx.methods.ascent import lagrangian, multiplicative
 from alx.methods.augmented import phr
 from alx.methods.classic import rectified
 from alx.methods.control import nu_pi, pid
-from alx.methods.protocol import Feedback, Method, Reading
+from alx.methods.learned import network
+from alx.methods.protocol import Feedback, Method, Reading, Samples
 from alx.methods.self_tuning.rule import auto
 
-__all__ = ["Feedback", "Method", "Reading", "auto", "lagrangian", "multiplicative", "nu_pi", "phr", "pid", "rectified"]
+__all__ = [
+    "Feedback",
+    "Method",
+    "Reading",
+    "Samples",
+    "auto",
+    "lagrangian",
+    "multiplicative",
+    "network",
+    "nu_pi",
+    "phr",
+    "pid",
+    "rectified",
+]

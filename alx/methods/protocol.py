@@ -61,6 +61,22 @@ class Reading(NamedTuple):
     taken: Array
 
 
+class Samples(NamedTuple):
+    """A batch of samples, each of which must hold. The first axis is theirs.
+
+    Attributes:
+        violation: For each sample, the violation of each multiplier's constraint.
+        share: Each one's weight, with a sum of 1 over the samples. 0 means absent.
+        features: Those of the `Measurement`.
+        equality: Whether the constraint is an equality, as a Python bool.
+    """
+
+    violation: Array
+    share: Array
+    features: PyTree
+    equality: bool
+
+
 class Method(struct.PyTreeNode, kw_only=True):
     """A dual rule. Subclass it, declare settings as fields, and write `update`.
 
@@ -72,6 +88,7 @@ class Method(struct.PyTreeNode, kw_only=True):
         update_examples: The cadence when `observe` is given none: 1 updates at every observation, 0 never.
         max_multiplier: A cap on |λ|, or None.
         reads_gradients: Whether the class has a use for a `Reading`. If not, none is ever paid for.
+        needs_features: Whether the class refuses values that come without `features`.
 
     Example:
         >>> class SignAscent(alx.methods.Method):
@@ -87,6 +104,7 @@ class Method(struct.PyTreeNode, kw_only=True):
     update_examples: int = struct.field(pytree_node=False, default=1)
     max_multiplier: Array | None = None
     reads_gradients: ClassVar[bool] = False
+    needs_features: ClassVar[bool] = False
 
     def init(self, multiplier: Array, equality: bool) -> PyTree:
         """The memory that the method keeps for a constraint that starts at `multiplier`."""
@@ -118,6 +136,13 @@ class Method(struct.PyTreeNode, kw_only=True):
 
         own = {name: getattr(feedback, name) for name in ("violation", "updates", "steps", "bound", "observations")}
         return *mapped(update, seen)(multiplier, memory, own), feedback.shared
+
+    def weigh(self, shared: PyTree, samples: Samples) -> tuple[Array, PyTree]:
+        """How each multiplier is spread over the samples, and the next shared memory. By default, all on the worst."""
+        sign = jnp.sign(samples.violation) if samples.equality else 1
+        excess = jnp.where(samples.share > 0, sign * samples.violation, -jnp.inf)
+        worst = (excess == excess.max(0, keepdims=True)).astype(excess.dtype)
+        return sign * worst / jnp.maximum(worst.sum(0, keepdims=True), 1), shared
 
     def wants_reading(self, shared: PyTree, states: int) -> Array:
         """Whether to read the gradients at this step, when there are this many states to pay for."""

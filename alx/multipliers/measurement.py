@@ -41,6 +41,9 @@ class Measurement(struct.PyTreeNode):
         tally: The sums behind a rate, a mean or a gap.
         predicted: For a rate, how many rows were predicted as each class.
         edited: Whether `replace` has changed what was formed from `tally`.
+        features: Marks the value's first axis as fresh samples, each of which must hold. It is what
+            `methods.network` reads: any pytree of arrays with that first axis. Other methods hold the worst sample
+            to the bound, and for them `()` will do.
 
     Example:
         >>> dual = alx.at_most(0.0, shape=4, method=alx.methods.lagrangian(optax.sgd(1.0)))
@@ -59,12 +62,13 @@ class Measurement(struct.PyTreeNode):
     tally: Tally | None = None
     predicted: Any = None
     edited: bool = struct.field(pytree_node=False, default=False)
+    features: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", _labels(self.names))
 
     def __repr__(self) -> str:
-        shown = ("value", "surrogate", "weight", "index", "standard_error", "names")
+        shown = ("value", "surrogate", "weight", "index", "features", "standard_error", "names")
         fields = (f"{name}={getattr(self, name)!r}" for name in shown if getattr(self, name) is not None)
         return f"Measurement({', '.join(fields)})"
 
@@ -113,13 +117,16 @@ def one_class(measured: Measurement) -> Array:
     return (jnp.count_nonzero(counts) == 1) & (counts.max() > 1)
 
 
-def checked(name: str, given: Any, shape: tuple[int, ...]) -> Measurement:
+def checked(name: str, given: Any, shape: tuple[int, ...], samples: bool = False) -> Measurement:
     """`given` as a Measurement of float arrays of one shape, with a flat index and zeros where absent."""
     measured = given if isinstance(given, Measurement) else Measurement(given)
     value = unsharded(_checks.floats(name, measured.value))
     index = None if measured.index is None else _index(name, measured.index, shape)
     batch = () if index is None else index.shape
     expected = shape if index is None else (*batch, *shape[1:])
+    if measured.features is not None:
+        batch = _samples(name, measured, value.shape, shape, samples)
+        expected = (*batch, *shape)
     if value.shape != expected:
         remedy = (
             "Reduce the value, or make the state with that shape=. Of the (penalty, violation) that penalty "
@@ -146,6 +153,8 @@ def checked(name: str, given: Any, shape: tuple[int, ...]) -> Measurement:
     if index is not None:
         clean = jax.tree.map(lambda array: array.reshape(-1, *shape[1:]), clean)
         return clean.replace(index=_rows(name, index, present, shape[0]))
+    if measured.features is not None:
+        return clean.replace(features=jax.tree.map(lambda x: _feature(name, x, batch, present), measured.features))
     # `jax.tree.map` may have picked elements, which these three do not always follow.
     stale = measured.tally is not None and not fits(measured.tally, shape)
     counts = measured.predicted
@@ -167,6 +176,36 @@ def _weight(name: str, given: Any, batch: tuple[int, ...], shape: tuple[int, ...
         raise ValueError(f"{name} has shape {weight.shape}, but must be a number or have shape {shape}.")
     weight = weight.reshape(weight.shape + (1,) * (len(shape) - weight.ndim)) + np.zeros(shape, weight.dtype)
     return weight, _checks.require(weight >= 0, name, weight, "at least 0")
+
+
+def _samples(
+    name: str, measured: Measurement, got: tuple[int, ...], shape: tuple[int, ...], welcome: bool
+) -> tuple[int, ...]:
+    """The shape of the samples' axis."""
+    if not welcome:
+        raise TypeError(f"{name} has features, which are for training. Pass the worst sample's value, as values.max().")
+    if measured.index is not None:
+        raise ValueError(
+            f"{name} has both an index and features. Give an index for rows that come again, else features."
+        )
+    if not got or not got[0] or got[1:] != shape:
+        raise ValueError(
+            f"{name} has shape {got}, but with features it must have an axis of samples and then the state's shape, "
+            f"{shape}. The state's shape= is that of one sample's value."
+        )
+    return got[:1]
+
+
+def _feature(name: str, given: Any, batch: tuple[int, ...], present: Any) -> Array:
+    """Integers stay so, to be looked up. Padding may hold anything."""
+    name = f"Each array in the features of {name}"
+    is_whole = jnp.issubdtype(getattr(given, "dtype", type(given)), jnp.integer)
+    feature = unsharded(jnp.asarray(given) if is_whole else _checks.floats(name, given))
+    if feature.shape[:1] != batch:
+        raise ValueError(
+            f"{name} must have a row for each of the {batch[0]} samples, but one has shape {feature.shape}."
+        )
+    return jnp.where(jnp.reshape(present, (-1, *[1] * (feature.ndim - 1))), feature, 0)
 
 
 def _index(name: str, given: Any, shape: tuple[int, ...]) -> Any:

@@ -13,9 +13,9 @@ from alx._numerics import is_finite
 from alx._replicas import AxisName
 from alx._trees import PyTree, map_alike, select
 from alx.methods.protocol import Reading
-from alx.multipliers import indexed, pooling, stepping
+from alx.multipliers import indexed, pooling, samples, stepping
 from alx.multipliers.cadence import Cadence, batch_examples, cadence_of
-from alx.multipliers.measurement import Measurement, checked, one_class
+from alx.multipliers.measurement import Measurement, one_class
 from alx.multipliers.state import DualState, pair_up, parts_of, rule_of, with_parts
 from alx.multipliers.sums import Sum
 
@@ -90,7 +90,11 @@ def observe(
         True 0.25
     """
     entries, structure = pair_up(state, violation, "violation")
-    seen = {i: checked(name, v, _sides_shape(dual)) for i, (name, dual, v) in enumerate(entries) if v is not None}
+    seen = {
+        i: samples.checked_for(dual, name, v, _sides_shape(dual))
+        for i, (name, dual, v) in enumerate(entries)
+        if v is not None
+    }
     batch = Batch(
         batch_examples(num_examples if seen else 1),
         _checks.single_float("force", force),
@@ -126,10 +130,14 @@ def _observe(
     seen, reading, batch = lax.stop_gradient((seen, reading, batch))
     if seen is None:
         seen = Measurement(jnp.zeros_like(state.bound), weight=jnp.zeros_like(state.bound))
+    shown = None
+    if seen.features is not None:
+        shown = samples.on_record(state.kind, parts_of(state)[0], seen)
+        seen, state = samples.weighed(state, seen, seen.value)
     present = pooling.weights_of(seen) > 0
     usable = present & is_finite(seen.value) & cadence.valid & (sum(batch.examples) > 0)
     if seen.index is None:
-        return _advance(state, seen, usable, present & ~usable, reading, batch, cadence)
+        return _advance(state, seen, usable, present & ~usable, reading, batch, cadence, shown)
 
     usable &= indexed.in_range(seen, state.shape[0])
     means = indexed.over_repeats(seen, usable, state.shape[0])
@@ -147,6 +155,7 @@ def _advance(
     reading: Reading | None,
     batch: Batch,
     cadence: Cadence,
+    shown: Array | None = None,
 ) -> tuple[DualState, Array]:
     rows, shared = parts_of(state)
     shared = shared if reading is None else stepping.read(shared, reading)
@@ -155,7 +164,7 @@ def _advance(
     due = (clock.examples.high > 0) & (reached | (batch.force != 0))
     weight = pooling.weights_of(seen)
     counted = jnp.where(usable, seen.value, 0), jnp.where(usable, weight, 0), (weight > 0) & ~usable
-    rows, shared = stepping.add(state.kind, rows, shared._replace(clock=clock), *counted, one_class(seen))
+    rows, shared = stepping.add(state.kind, rows, shared._replace(clock=clock), *counted, one_class(seen), shown)
     return with_parts(state, *stepping.update(state.kind, rows, shared, due)), due
 
 

@@ -9,8 +9,8 @@ from jax import Array, lax
 from alx._numerics import is_finite, ratio
 from alx._replicas import AxisName
 from alx._trees import PyTree, map_alike, mapped
-from alx.multipliers import indexed, pooling
-from alx.multipliers.measurement import Measurement, checked
+from alx.multipliers import indexed, pooling, samples
+from alx.multipliers.measurement import Measurement
 from alx.multipliers.sides import Kind, net_multiplier, side_multipliers, to_sides, violation_of
 from alx.multipliers.state import DualState, pair_up, parts_of
 
@@ -69,7 +69,7 @@ def terms_of(state: PyTree, constraint_value: PyTree, axis_name: AxisName) -> tu
     for name, _, given in entries:
         if isinstance(given, bool) or getattr(given, "dtype", None) == jnp.bool_:
             raise TypeError(f"{name} is a bool, which has no gradient. Pass the value itself, not a comparison.")
-    measured = [checked(name, given, dual.shape) for name, dual, given in entries]
+    measured = [samples.checked_for(dual, name, given, dual.shape) for name, dual, given in entries]
     measured, _ = pooling.over_replicas(measured, None, axis_name)
     results = map_alike(_terms, [(dual, m) for (_, dual, _), m in zip(entries, measured, strict=True)])
     return [_as_given(terms, given) for terms, (_, _, given) in zip(results, entries, strict=True)], structure
@@ -86,10 +86,15 @@ def _as_given(terms: Terms, given: Any) -> Terms:
 def measured_violation(state: DualState, measured: Measurement) -> Measurement:
     """The violation of each entry of a checked measurement."""
     return measured.replace(
-        value=violation_of(state.kind, indexed.take_rows(state, measured.index).bound, measured.value),
+        value=_violation(state.kind, indexed.take_rows(state, measured.index).bound, measured.value),
         surrogate=None,
         weight=None if measured.weight is None else to_sides(state.kind, measured.weight),
     )
+
+
+def _violation(kind: Kind, bound: Array, value: Array) -> Array:
+    """`violation_of`, for values that may have an axis of samples first."""
+    return violation_of(kind, lax.broadcast_to_rank(bound, value.ndim + (kind == "between")), value)
 
 
 @jax.jit
@@ -101,8 +106,11 @@ def _terms(state: DualState, measured: Measurement) -> Terms:
         state = indexed.take_rows(state, measured.index)
         observed = observed.replace(index=indexed.after_reading(state, observed.index))
     rows, shared = parts_of(state)
-    violation = violation_of(state.kind, rows.bound, differentiable(measured.value, measured.surrogate))
+    violation = _violation(state.kind, rows.bound, differentiable(measured.value, measured.surrogate))
     weight = to_sides(state.kind, pooling.weights_of(measured))
+    if measured.features is not None:
+        measured, _ = samples.weighed(state, observed, violation)
+        violation, weight = measured.value, pooling.weights_of(measured)
     present = weight > 0
     share = 1.0 if measured.weight is None else weight / rows.window.typical_with(jnp.where(present, weight, 1))
 

@@ -50,7 +50,7 @@ def _share(measured: Measurement, axis_name: AxisName) -> Measurement:
         tally = tallies.merged(vouched(measured)._replace(sharp=None, scatter=None), -1)
         return Measurement(None, tally=tally._replace(factor=None), predicted=measured.predicted)
     measured = _bare(measured)
-    if measured.index is not None:
+    if measured.index is not None or measured.features is not None:
         return jax.tree.map(lambda rows: _replicas.in_own_slot(rows, axis_name), measured)
     return measured if measured.weight is None else _scaled(measured, measured.weight)
 
@@ -58,7 +58,7 @@ def _share(measured: Measurement, axis_name: AxisName) -> Measurement:
 def _from_total(own: Measurement, total: Measurement, axis_name: AxisName) -> Measurement:
     if own.tally is not None and total.tally is not None:
         return from_tally(total.tally._replace(factor=own.tally.factor), predicted=total.predicted)
-    if total.index is not None:
+    if total.index is not None or total.features is not None:
         return total
     return _scaled(total, 1 / _replicas.count(axis_name) if total.weight is None else ratio(1, total.weight))
 

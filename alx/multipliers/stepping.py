@@ -17,11 +17,22 @@ def read(shared: Shared, reading: Reading) -> Shared:
 
 
 def add(
-    kind: Kind, rows: Rows, shared: Shared, violation: Array, weight: Array, missed: Array, one_class: Array
+    kind: Kind,
+    rows: Rows,
+    shared: Shared,
+    violation: Array,
+    weight: Array,
+    missed: Array,
+    one_class: Array,
+    shown: Array | None,
 ) -> tuple[Rows, Shared]:
-    """Take in the elements whose weight is above 0. One that would overflow a sum is skipped."""
+    """Take in the elements whose weight is above 0. One that would overflow a sum is skipped.
+
+    The history records `shown` in place of the violation, if that is given.
+    """
     window = rows.window.add(mapped(shared.method.admit, violation)(violation), weight)
-    value, multiplier = value_of(kind, rows.bound, violation), net_multiplier(kind, rows.multiplier)
+    value = value_of(kind, rows.bound, violation if shown is None else shown)
+    multiplier = net_multiplier(kind, rows.multiplier)
 
     def excess_at(value: Array) -> Array:
         return excess_of(kind, violation_of(kind, rows.bound, value))

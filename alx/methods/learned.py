@@ -1,0 +1,164 @@
+"""Multipliers from a network: λ(x) is a size, which an ordinary rule sets, times a shape, which is learned."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array
+
+from alx import _checks
+from alx._numerics import ratio
+from alx._trees import PyTree
+from alx.methods.protocol import Feedback, Method, Reading, Samples
+from alx.methods.self_tuning.rule import auto
+
+RATE = 3e-3  # Adam's. The network is fitted to numbers near 1, whatever the units of the problem.
+FLOOR = 0.01  # The share of an inequality's λ that is spread evenly, so that no sample is ever lost sight of.
+DAMPING = (
+    0.5  # The RMS of an equality's answer to this batch, beside the network's 1. From 1 up, the size is unbounded.
+)
+
+
+class Learner(NamedTuple):
+    """What `network` keeps once for a whole state.
+
+    Attributes:
+        params: The network's parameters.
+        opt_state: Their optimizer's state.
+        size: The shared memory of the rule for the size.
+    """
+
+    params: PyTree
+    opt_state: optax.OptState
+    size: PyTree
+
+
+def inequality_shape(output: Array, violation: Array, share: Array) -> tuple[Array, Array]:
+    """Weights ∝ exp(output + v / its typical size), and the gradient of their cross-entropy with the output's own."""
+    present = share > 0
+    own = jax.nn.softmax(output + jnp.log(jnp.where(present, share, 1)), 0, where=present)
+    rounding = jnp.finfo(violation.dtype).eps * abs(violation).max(0, keepdims=True)
+    tilt = ratio(violation, jnp.sum(own * abs(violation), 0, keepdims=True) + rounding)
+    weights = jax.nn.softmax(jnp.log(jnp.where(present, own + FLOOR * share, 1)) + tilt, 0, where=present)
+    return weights, own - weights
+
+
+def equality_shape(output: Array, violation: Array, share: Array) -> tuple[Array, Array]:
+    """Weights ∝ output + DAMPING·v, each at an RMS of 1, and the gradient of the output's squared distance to them."""
+
+    def normalized(x: Array) -> Array:
+        x = ratio(x, jnp.max(abs(x), 0, keepdims=True, where=share > 0, initial=0))  # Squares would overflow.
+        return ratio(x, jnp.sqrt(jnp.sum(share * x**2, 0, keepdims=True)))
+
+    target = normalized(normalized(output) + DAMPING * normalized(violation))
+    return share * target, share * (output - target)
+
+
+class Network(Method):
+    """The weights carry an equality's sign, so to `size` every constraint is an inequality."""
+
+    size: Method
+    first_params: PyTree
+    apply: Callable[[PyTree, PyTree], Array] = struct.field(pytree_node=False)
+    optimizer: optax.GradientTransformation = struct.field(pytree_node=False)
+    needs_features: ClassVar[bool] = True
+
+    def init_shared(self) -> Learner:
+        return Learner(self.first_params, self.optimizer.init(self.first_params), self.size.init_shared())
+
+    def weigh(self, shared: Learner, samples: Samples) -> tuple[Array, Learner]:
+        output, pull = jax.vjp(lambda params: self._output(params, samples), shared.params)
+        shape = equality_shape if samples.equality else inequality_shape
+        weights, error = shape(output, samples.violation, samples.share)
+        with jax.numpy_dtype_promotion("standard"):  # Optax mixes its integer count with floats.
+            updates, opt_state = self.optimizer.update(*pull(error), shared.opt_state, shared.params)
+        return weights, Learner(optax.apply_updates(shared.params, updates), opt_state, shared.size)
+
+    def _output(self, params: PyTree, samples: Samples) -> Array:
+        output = _checks.floats("What the network returns", self.apply(params, samples.features))
+        shape = samples.violation.shape
+        if output.shape not in (shape, (*shape, 1)):
+            raise ValueError(
+                f"The network returns shape {output.shape}, but must return {shape}: a number for each sample and "
+                "element, and under between for each side."
+            )
+        return output.reshape(shape)
+
+    def init(self, multiplier: Array, equality: bool) -> PyTree:
+        return self.size.init(multiplier, False)
+
+    def penalty(self, multiplier: Array, memory: PyTree, violation: Array, equality: bool) -> Array:
+        return self.size.penalty(multiplier, memory, violation, False)
+
+    def admit(self, violation: Array) -> Array:
+        return self.size.admit(violation)
+
+    def update_all(
+        self, multiplier: Array, memory: PyTree, feedback: Feedback, seen: Array
+    ) -> tuple[Array, PyTree, Learner]:
+        learner = feedback.shared
+        feedback = feedback._replace(equality=False, floor=jnp.zeros_like(feedback.floor), shared=learner.size)
+        multiplier, memory, size = self.size.update_all(multiplier, memory, feedback, seen)
+        return feedback.clip(multiplier), memory, learner._replace(size=size)
+
+    @property
+    def reads_gradients(self) -> bool:  # type: ignore[override]
+        return self.size.reads_gradients
+
+    def wants_reading(self, shared: Learner, states: int) -> Array:
+        return self.size.wants_reading(shared.size, states)
+
+    def read(self, shared: Learner, reading: Reading) -> Learner:
+        return shared._replace(size=self.size.read(shared.size, reading))
+
+    def lacks_readings(self, shared: Learner) -> bool:
+        return self.size.lacks_readings(shared.size)
+
+    def coefficient(self, memory: PyTree) -> Array:
+        return self.size.coefficient(memory)
+
+
+_ADAM = optax.adam(RATE)  # One object, so that states built by the same call have the same structure.
+
+
+def network(
+    apply: Callable[[PyTree, Any], Array],
+    params: PyTree,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    size: Method | None = None,
+) -> Method:
+    """λ as a function of each sample's features, for a constraint on samples that are never seen twice.
+
+    Give the values as `Measurement(values, features=...)`. The network learns how λ is spread over the samples, and
+    an ordinary rule sets its size, which is the state's `multiplier`. So no setting depends on the units of the loss
+    or of the constraint. The network takes a step at every observation; the cadence is that of the size.
+
+    Args:
+        apply: `apply(params, features)` returns a number for each value, as a Flax module's `apply` may. Under
+            `between` it returns two, on a trailing axis.
+        params: Its first parameters. The present ones are `state.shared_memory.params`.
+        optimizer: What trains them. By default Adam, at 0.003.
+        size: The rule for the size, with its cadence and its cap. By default `auto`.
+
+    Example:
+        >>> method = alx.methods.network(lambda slope, x: slope * x, 0.0)
+        >>> dual, x = alx.at_most(1.0, method=method), jnp.linspace(-1, 1, 8)
+        >>> _, violation = alx.penalty(dual, alx.Measurement(2 * x, features=x))
+        >>> dual, _ = alx.observe(dual, violation)
+        >>> print(f"{dual.shared_memory.params:.3f}")  # λ has begun to lean towards the samples that are outside.
+        0.003
+    """
+    size = auto() if size is None else size
+    if not callable(apply):
+        raise TypeError(f"apply must be a function of (params, features), such as module.apply, but got {apply!r}.")
+    if not isinstance(size, Method) or size.needs_features:
+        raise TypeError(f"size must be a rule for one multiplier, such as alx.methods.auto(), but got {size!r}.")
+    if not isinstance(optimizer, optax.GradientTransformation | None):
+        raise TypeError(f"optimizer must be an Optax optimizer, such as optax.adam(1e-3), but got {optimizer!r}.")
+    params = jax.tree.map(lambda leaf: _checks.floats("Each leaf of params", leaf), params)
+    common: dict[str, Any] = {"update_examples": size.update_examples, "max_multiplier": size.max_multiplier}
+    return Network(size, params, apply, _ADAM if optimizer is None else optimizer, **common)

@@ -1,4 +1,4 @@
-"""Constraints on fresh samples: python -m benchmarks.samples
+"""Constraints on fresh samples: python -m benchmarks.samples [seeds]
 
 Learning to optimise: a network maps a problem's data to its solution, and no problem is ever seen twice. Multipliers
 from a network, with no setting touched, stand beside a bound on the batch's worst value and beside fixed penalties
@@ -6,6 +6,7 @@ over a grid of weights. SLSQP solves each test problem for reference.
 """
 
 import functools
+import sys
 
 import flax.linen as nn
 import jax
@@ -17,8 +18,8 @@ from scipy import optimize
 import alx
 
 VARIABLES, EQUALITIES, INEQUALITIES = 10, 3, 5
-STEPS, BATCH, TESTS, SEEDS = 4000, 64, 300, 3
-WEIGHTS = {"squared": (3, 10, 30, 100, 300, 1000), "absolute": (0.3, 0.5, 1, 2, 3, 10)}
+STEPS, BATCH, TESTS = 3000, 64, 200
+WEIGHTS = {"squared": (3, 10, 30, 100, 300), "absolute": (0.5, 1, 2, 4, 8)}
 
 _random = np.random.default_rng(0)
 CURVATURE, TARGET = _random.uniform(0.5, 1.5, VARIABLES), _random.normal(size=VARIABLES)
@@ -33,11 +34,11 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, x):
         for _ in range(2):
-            x = nn.gelu(nn.Dense(self.width)(x))
+            x = nn.relu(nn.Dense(self.width)(x))
         return nn.Dense(self.outputs)(x)
 
 
-SOLVER = MLP(VARIABLES, 48)
+SOLVER = MLP(VARIABLES, 32)
 
 
 def draw(key, count):
@@ -51,6 +52,7 @@ def judged(y, data):
     return 0.5 * (CURVATURE * (y - TARGET) ** 2).sum(), values
 
 
+@jax.jit
 def solved(params, data):
     return jax.vmap(judged)(SOLVER.apply(params, data), data)
 
@@ -107,17 +109,18 @@ def with_penalty(form, weight, key):
     return train(lambda params, _, data: (None, jax.grad(loss)(params, data), None), None, key)
 
 
-def main():
+def main(seeds):
     data = draw(jax.random.key(1000), TESTS)
     best = np.mean([optimum(row) for row in np.asarray(data, float)])
-    runs = {"network": functools.partial(with_multipliers, True), "worst": functools.partial(with_multipliers, False)}
+    runs = {"network": functools.partial(with_multipliers, True)}
     runs |= {f"{form} {w}": functools.partial(with_penalty, form, float(w)) for form in WEIGHTS for w in WEIGHTS[form]}
-    print(f"Medians of {SEEDS} seeds. Violations are each problem's worst, averaged over {TESTS} new problems.")
+    runs |= {"worst sample": functools.partial(with_multipliers, False)}
+    print(f"Medians of {seeds} seed(s). Violations are each problem's worst, averaged over {TESTS} new problems.")
     print(f"{'':16}{'above SLSQP':>12}{'equalities':>12}{'inequalities':>14}")
     for name, run in runs.items():
         rows = []
-        for seed in range(SEEDS):
-            objective, values = solved(run(jax.random.key(seed)), data)
+        for seed in range(seeds):
+            objective, values = jax.device_get(solved(run(jax.random.key(seed)), data))
             worst = abs(values["equal"]).max(1), values["below"].clip(0).max(1)
             rows.append([objective.mean() / best - 1, *(w.mean() for w in worst)])
         gap, equal, below = np.median(rows, 0)
@@ -125,4 +128,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]) if sys.argv[1:] else 3)

@@ -15,8 +15,9 @@ from alx._trees import PyTree
 from alx.methods.protocol import Feedback, Method, Reading, Samples
 from alx.methods.self_tuning.rule import auto
 
-RATE = 3e-3  # Adam's. The network is fitted to numbers near 1, whatever the units of the problem.
-FLOOR = 0.01  # The share of an inequality's λ that is spread evenly, so that no sample is ever lost sight of.
+RATE = 1e-3  # Adam's. The network is fitted to numbers near 1, whatever the units of the problem.
+FLOOR = 0.1  # Of the network's weights, added evenly, so that no sample is ever lost sight of.
+ROUNDS = 5  # Of the search for σ. They sharpen a single point's peak about sixteenfold.
 DAMPING = (
     0.5  # The RMS of an equality's answer to this batch, beside the network's 1. From 1 up, the size is unbounded.
 )
@@ -37,12 +38,19 @@ class Learner(NamedTuple):
 
 
 def inequality_shape(output: Array, violation: Array, share: Array) -> tuple[Array, Array]:
-    """Weights ∝ exp(output + v / its typical size), and the gradient of their cross-entropy with the output's own."""
+    """Weights ∝ exp(output + v / σ), and the gradient of their cross-entropy with the output's own.
+
+    σ is the mean |v| under those very weights. Where a whole region binds it settles at the residual's noise, and the
+    network decides. Where single points bind, which no network resolves, each round halves it, and v decides.
+    """
     present = share > 0
     own = jax.nn.softmax(output + jnp.log(jnp.where(present, share, 1)), 0, where=present)
+    logits = jnp.log(jnp.where(present, own + FLOOR * share, 1))
     rounding = jnp.finfo(violation.dtype).eps * abs(violation).max(0, keepdims=True)
-    tilt = ratio(violation, jnp.sum(own * abs(violation), 0, keepdims=True) + rounding)
-    weights = jax.nn.softmax(jnp.log(jnp.where(present, own + FLOOR * share, 1)) + tilt, 0, where=present)
+    weights = own
+    for _ in range(ROUNDS):
+        sigma = jnp.sum(weights * abs(violation), 0, keepdims=True) + rounding
+        weights = jax.nn.softmax(logits + ratio(violation, sigma), 0, where=present)
     return weights, own - weights
 
 
@@ -141,7 +149,7 @@ def network(
         apply: `apply(params, features)` returns a number for each value, as a Flax module's `apply` may. Under
             `between` it returns two, on a trailing axis.
         params: Its first parameters. The present ones are `state.shared_memory.params`.
-        optimizer: What trains them. By default Adam, at 0.003.
+        optimizer: What trains them. By default Adam, at 0.001.
         size: The rule for the size, with its cadence and its cap. By default `auto`.
 
     Example:
@@ -150,7 +158,7 @@ def network(
         >>> _, violation = alx.penalty(dual, alx.Measurement(2 * x, features=x))
         >>> dual, _ = alx.observe(dual, violation)
         >>> print(f"{dual.shared_memory.params:.3f}")  # λ has begun to lean towards the samples that are outside.
-        0.003
+        0.001
     """
     size = auto() if size is None else size
     if not callable(apply):

@@ -19,7 +19,7 @@ import alx
 
 VARIABLES, EQUALITIES, INEQUALITIES = 10, 3, 5
 STEPS, BATCH, TESTS = 3000, 64, 200
-WEIGHTS = {"squared": (3, 10, 30, 100, 300), "absolute": (0.5, 1, 2, 4, 8)}
+WEIGHTS = {"squared": (100, 300, 1000, 3000, 10000), "absolute": (4, 6, 8, 12, 16, 32)}
 
 _random = np.random.default_rng(0)
 CURVATURE, TARGET = _random.uniform(0.5, 1.5, VARIABLES), _random.normal(size=VARIABLES)

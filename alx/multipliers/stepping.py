@@ -28,7 +28,8 @@ def add(
 ) -> tuple[Rows, Shared]:
     """Take in the elements whose weight is above 0. One that would overflow a sum is skipped.
 
-    The history records `shown` in place of the violation, if that is given.
+    The history records `shown` in place of the violation, if that is given. Where it is outside it is no noise,
+    so it outweighs all earlier readings.
     """
     window = rows.window.add(mapped(shared.method.admit, violation)(violation), weight)
     value = value_of(kind, rows.bound, violation if shown is None else shown)
@@ -38,6 +39,8 @@ def add(
         return excess_of(kind, violation_of(kind, rows.bound, value))
 
     share, count = (least_side(kind, x) for x in (ratio(weight, window.typical_weight), rows.window.observations))
+    if shown is not None:
+        share = jnp.where(excess_at(value) > 0, count.astype(share.dtype) + 1, share)
     history = rows.history.add(value, share, excess_at, multiplier, count)
     taken = (weight > 0) & is_finite(window.total.high)
     recorded = least_side(kind, taken) & mapped(all_finite, least_side(kind, taken))(history)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, nn
 
 from alx import _checks
 from alx._trees import PyTree, mapped
@@ -141,8 +141,8 @@ class Method(struct.PyTreeNode, kw_only=True):
         """How each multiplier is spread over the samples, and the next shared memory. By default, all on the worst."""
         sign = jnp.sign(samples.violation) if samples.equality else 1
         excess = jnp.where(samples.share > 0, sign * samples.violation, -jnp.inf)
-        worst = (excess == excess.max(0, keepdims=True)).astype(excess.dtype)
-        return sign * worst / jnp.maximum(worst.sum(0, keepdims=True), 1), shared
+        # By place. XLA may compute the values twice and round them differently, so that none equals their maximum.
+        return sign * nn.one_hot(excess.argmax(0), len(excess), dtype=excess.dtype, axis=0), shared
 
     def wants_reading(self, shared: PyTree, states: int) -> Array:
         """Whether to read the gradients at this step, when there are this many states to pay for."""

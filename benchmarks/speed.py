@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 import alx
+from alx.methods.self_tuning.rule import Auto
 from benchmarks import timing
 from benchmarks.timing import Case, compare
 
@@ -87,6 +88,19 @@ class Job:
             lambda duals, violation, loss: alx.observe(duals, violation, loss=loss, update_examples=1)[0],
         )
 
+    def in_one_call(self, dual):
+        def terms(params, batch):
+            loss, values = self.measure(params, batch)
+            return loss, values.mean()
+
+        def step(state, batch):
+            params, opt_state, dual = state
+            _, grads, dual = alx.value_and_grad(terms)(params, dual, batch)
+            updates, opt_state = ADAM.update(grads, opt_state, params)
+            return optax.apply_updates(params, updates), opt_state, dual
+
+        return Case(step, (self.params, ADAM.init(self.params), dual), self.batch)
+
     def method(self, name):
         return self.with_alx(alx.at_most(0.05, method=getattr(alx.methods, name)()), jnp.mean)
 
@@ -98,26 +112,51 @@ class Job:
         return self.with_alx(duals, lambda values: dict(zip(duals, values, strict=True)))
 
 
-def compare_all(title, job, steps, rounds):
+class Reads(Auto):
+    """`auto`, told whether to read the gradients, so that each kind of step can be timed by itself."""
+
+    always: float = 0.0
+
+    def wants_reading(self, shared, states):
+        return self.always > 0
+
+
+def readings_in(steps):
+    """How many readings `auto` takes on the small job."""
+    case, read_at = Job(MLP(160), (256, 96)).in_one_call(alx.at_most(0.05)), set()
+    for _ in range(steps):
+        case.run(1)
+        read_at.add(int(case.state[2].shared_memory.gradients.read_at))
+    return len(read_at)
+
+
+def compare_all(title, job, steps, rounds, methods):
     job.by_hand()  # The first compilation pays for starting the compiler.
-    methods = ("auto", "rectified", "phr", "lagrangian", "pid")
     cases = {"hand-written multiplier": job.by_hand(), "control": job.by_hand()}
     cases |= {name: job.method(name) for name in methods}
-    pairs = [(name, "hand-written multiplier") for name in ("control", *methods)]
-    compare(f"{title}, {job.size:,} parameters", cases, pairs, steps, rounds)
-    cases.clear()
-    cases = {"array of 64": job.array(), "64 named": job.named()}
-    compare("", cases, [("64 named", "array of 64")], steps, rounds)
+    cases["value_and_grad"] = job.in_one_call(alx.at_most(0.05, method=Reads(0.0)))
+    cases["value_and_grad, reading"] = job.in_one_call(alx.at_most(0.05, method=Reads(1.0)))
+    pairs = [(name, "hand-written multiplier") for name in list(cases)[1:]]
+    *_, plain, reading = compare(f"{title}, {job.size:,} parameters", cases, pairs, steps, rounds)
+    count = readings_in(3000)
+    print(f"value_and_grad over 3,000 steps, {count} with a reading: {plain + (reading - plain) * count / 3000:.3f}×")
 
 
 def small():
-    compare_all("MLP, batch 256", Job(MLP(160), (256, 96)), 50, 60)
+    compare_all("MLP, batch 256", Job(MLP(160), (256, 96)), 50, 60, ("auto", "rectified", "phr", "lagrangian", "pid"))
+
+
+def named():
+    job = Job(MLP(160), (256, 96))
+    job.by_hand()
+    cases = {"array of 64": job.array(), "64 named": job.named()}
+    compare("64 constraints on the MLP", cases, [("64 named", "array of 64")], 50, 60)
 
 
 def large():
     on_cpu = jax.default_backend() == "cpu"
     model, shape = (Transformer(512, 8), (4, 128, 64)) if on_cpu else (Transformer(1024, 12), (32, 512, 64))
-    compare_all(f"Transformer, {shape[0]} × {shape[1]} tokens", Job(model, shape), 1 if on_cpu else 2, 15)
+    compare_all(f"Transformer, {shape[0]} × {shape[1]} tokens", Job(model, shape), 1 if on_cpu else 2, 9, ["auto"])
 
 
 def growth():
@@ -156,7 +195,7 @@ def cooper():
 
 
 def main():
-    sections = {f.__name__: f for f in (small, large, growth, indexed, cooper)}
+    sections = {f.__name__: f for f in (small, named, large, growth, indexed, cooper)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
     parser.add_argument("--no-pin", action="store_true", help="use every core, as for a GPU")

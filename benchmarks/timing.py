@@ -56,7 +56,7 @@ def interleave(cases, steps, rounds):
 
 
 def compare(title, cases, pairs, steps, rounds):
-    """Print, for each (case, baseline), the median ratio of times over rounds, and of compile time and memory."""
+    """Print and return the median ratio of times for each (case, baseline). Compile time and memory are printed too."""
     times = interleave(cases, steps, rounds)
     print(f"\n{title}\n| Case | Against | Step, ms | Time | Compile time | Peak memory |")
     for name, base in pairs:
@@ -66,3 +66,4 @@ def compare(title, cases, pairs, steps, rounds):
             memory = cases[name].peak_memory
             row += f" {memory / cases[base].peak_memory:.2f}× ({memory / 2**20:,.0f} MiB) |"
         print(row, flush=True)
+    return [np.median(times[name] / times[base]) for name, base in pairs]

@@ -1,5 +1,8 @@
 """Training loops and replica runners that the tests share."""
 
+import contextlib
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,26 +51,32 @@ def p1(x, noise):
     return 0.5 * (x - 2) ** 2, x
 
 
-def minimize(problem, start, duals, optimizer, steps, *, give_loss=True, seed=0, inputs=None, **options):
-    """Train on problem(x, noise) -> (loss, values). Returns the path of x and the last duals."""
+def minimize(problem, start, duals, optimizer, steps, *, path="values", seed=0, inputs=None, **options):
+    """Train on problem(x, noise) -> (loss, values). Returns the path of x and the last duals.
 
-    def step(carry, noise):
-        x, opt_state, duals = carry
+    `path` is "gradients" for `value_and_grad`, and "values" or "no loss" for `penalty` and `observe`.
+    """
 
+    def by_values(x, duals, noise):
         def objective(x):
             loss, values = problem(x, noise)
             penalty, violations = alx.penalty(duals, values)
             return loss + penalty, (loss, violations)
 
         gradient, (loss, violations) = jax.grad(objective, has_aux=True)(x)
+        return loss, gradient, alx.observe(duals, violations, loss=loss if path == "values" else None, **options)[0]
+
+    def step(carry, noise):
+        x, opt_state, duals = carry
+        differentiate = functools.partial(alx.value_and_grad(problem), **options) if path == "gradients" else by_values
+        _, gradient, duals = differentiate(x, duals, noise)
         update, opt_state = optimizer.update(gradient, opt_state, x)
-        duals, _ = alx.observe(duals, violations, loss=loss if give_loss else None, **options)
         return (x + update, opt_state, duals), x + update
 
     x = jnp.asarray(start, float)
     inputs = np.random.default_rng(seed).normal(size=steps) if inputs is None else inputs
-    (_, _, duals), path = lax.scan(step, (x, optimizer.init(x), duals), inputs)
-    return path, duals
+    (_, _, duals), path_of_x = lax.scan(step, (x, optimizer.init(x), duals), inputs)
+    return path_of_x, duals
 
 
 def descend(tx, loss, start, steps):
@@ -86,6 +95,15 @@ def descend(tx, loss, start, steps):
 
 def toward(target):
     return lambda x: 0.5 * jnp.sum((x - jnp.asarray(target)) ** 2)
+
+
+@contextlib.contextmanager
+def x64():
+    jax.config.update("jax_enable_x64", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_x64", False)
 
 
 def require_devices(count):

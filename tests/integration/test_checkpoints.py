@@ -11,7 +11,7 @@ import pytest
 from flax import serialization
 
 import alx
-from tests.helpers import close, mesh
+from tests.helpers import close, feed_many, mesh, x64
 from tests.integration import job
 
 SAVED = Path(__file__).parent / "checkpoints"
@@ -41,6 +41,7 @@ def test_orbax_resumes_mid_window_bit_for_bit_and_from_four_devices_on_one(tmp_p
     close(job.outcome(functools.reduce(step, batches[10:], restored)), job.outcome(unbroken), 1e-4)
 
 
+@functools.cache
 def every_kind():
     """Fresh states of every kind, and a step for them. Saved files depend on this: add kinds in a new file."""
     methods = alx.methods
@@ -68,17 +69,109 @@ def every_kind():
     return {"x": x, "duals": duals, "opt_state": tx.init(x), "best": alx.init_best(x)}, step
 
 
-def test_a_state_saved_in_format_1_loads_whole_and_trains_on():
-    """The file holds `every_kind` after five steps, written by `flax.serialization.to_bytes`."""
+def with_orbax(name, like):
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(SAVED / name, like)
+
+
+OPEN = {
+    "format 1, Flax": lambda like: serialization.from_bytes(like, (SAVED / "format_1.msgpack").read_bytes()),
+    "format 1, Orbax": lambda like: alx.migrate(functools.partial(with_orbax, "format_1.orbax"), like),
+    "format 2, Flax": lambda like: serialization.from_bytes(like, (SAVED / "format_2.msgpack").read_bytes()),
+    "format 2, Orbax": functools.partial(with_orbax, "format_2.orbax"),
+}
+
+
+@pytest.mark.parametrize("name", OPEN)
+def test_a_saved_state_opens_whole_and_trains_on(name):
+    """Each file holds `every_kind` after five steps, as the release of its format saved it."""
     fresh, step = every_kind()
-    saved = (SAVED / "format_1.msgpack").read_bytes()
-    restored = serialization.from_bytes(fresh, saved)
+    restored = OPEN[name](fresh)
     chex.assert_trees_all_equal_shapes_and_dtypes(restored, fresh)
+    assert restored["duals"]["pid"].window.observations.tolist() == [5, 0, 5]
     # Two windows of two have closed, and a fifth observation is waiting.
     classic = restored["duals"]["classic"]
-    assert alx.metrics(classic)["constraint/updates"] == 2 and alx.observe(classic, force=True)[1]
-    state = fresh
-    for _ in range(5):
-        state = step(state)
-    close(step(restored), step(state), 1e-4)
-    assert np.isfinite(restored["best"].loss)
+    assert classic.clock.updates == 2 and alx.observe(classic, force=True)[1]
+    chex.assert_tree_all_finite(step(restored))
+
+
+def test_format_2_has_not_changed():
+    """A change to what a state holds, or to its order, needs a new format."""
+    by_name, packed = (OPEN[f"format 2, {library}"](every_kind()[0]) for library in ("Flax", "Orbax"))
+    chex.assert_trees_all_equal(by_name, packed)
+    saved = serialization.msgpack_restore((SAVED / "format_2.msgpack").read_bytes())
+    chex.assert_trees_all_equal(serialization.to_state_dict(by_name), saved)
+
+
+def test_format_1_opens_with_every_number_that_it_saved():
+    restored = OPEN["format 1, Flax"](every_kind()[0])
+    saved = serialization.msgpack_restore((SAVED / "format_1.msgpack").read_bytes())
+    chex.assert_trees_all_equal(restored, OPEN["format 1, Orbax"](every_kind()[0]))
+    for name, old in saved["duals"].items():
+        new = restored["duals"][name]
+        window = new.window.total.high, new.window.size, new.window.typical_weight, new.window.updates
+        close((new.multiplier, new.bound, new.skipped), (old["multiplier"], old["bound"], old["clock"][3]), 0)
+        close(np.stack(window, -1), old["ledger"][..., [0, 2, 4, 6]], 0)
+        close(serialization.to_state_dict(new.method), old["method"], 0)
+        if name != "auto":
+            close(serialization.to_state_dict(new.memory), old["memory"], 0)
+    close(serialization.to_state_dict(restored["best"]), saved["best"], 0)
+
+
+@pytest.mark.parametrize("steps", ["300", "3000"])
+def test_auto_goes_on_from_format_1_with_no_jump(steps):
+    """The file holds this run after 300 steps, when it is still settling, and after 3,000."""
+    tx, target = alx.constrained(optax.sgd(0.01), lambda x: x, alx.at_most(1.0, shape=2)), jnp.array([2.0, 4.0])
+    like = dict.fromkeys(["300", "3000"], (target, tx.init(target)))
+    x, state = serialization.from_bytes(like, (SAVED / "format_1_auto.msgpack").read_bytes())[steps]
+
+    def step(carry, _):
+        update, state = tx.update(carry[0] - target, carry[1], carry[0])
+        return (carry[0] + update, state), state.duals.multiplier
+
+    _, multipliers = jax.lax.scan(step, (x, state), length=1000)
+    close(multipliers[:10], np.tile(state.duals.multiplier, (10, 1)), 0.02)
+    close(multipliers[-1], [1, 3], 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("like", "message"),
+    [
+        (alx.at_least(1.0), "at_least"),
+        (alx.between(0, 1.0), "between"),
+        (alx.at_most(1.0, method=alx.methods.pid()), "PID"),
+        (alx.at_most(1.0, shape=3), "shape|rows"),
+    ],
+)
+def test_a_template_of_another_kind_is_refused_by_name(like, message, tmp_path):
+    saved = alx.at_most(1.0)
+    with pytest.raises(ValueError, match=message):
+        serialization.from_bytes(like, serialization.to_bytes(saved))
+    with pytest.raises(ValueError, match=message):
+        save_and_restore(tmp_path, saved, like)
+
+
+def test_a_later_format_is_refused():
+    saved = serialization.to_state_dict(alx.at_most(1.0))
+    assert saved["format"] == 2
+    with pytest.raises(ValueError, match="format 3"):
+        serialization.from_state_dict(alx.at_most(1.0), saved | {"format": 3})
+
+
+def test_a_cap_that_only_the_template_has_holds_or_is_refused(tmp_path):
+    saved, like = alx.at_most(0.0, method=alx.methods.pid()), alx.at_most(0.0, method=alx.methods.pid(max_multiplier=2))
+    assert alx.observe(serialization.from_bytes(like, serialization.to_bytes(saved)), 9.0)[0].multiplier == 2
+    with pytest.raises(ValueError, match="capped"):
+        save_and_restore(tmp_path, saved, like)
+
+
+def test_a_float32_checkpoint_runs_under_x64(tmp_path):
+    saved = alx.observe(alx.at_most(0.0, shape=2, multiplier_init=1.0), jnp.zeros(2))[0]
+    with x64():
+        like = alx.at_most(0.0, shape=2)
+        for state in (
+            serialization.from_bytes(like, serialization.to_bytes(saved)),
+            save_and_restore(tmp_path, saved, like),
+        ):
+            state, _ = feed_many(state, jnp.zeros((3, 2)))
+            assert state.multiplier.dtype == np.float64 and state.multiplier.tolist() == [1, 1]

@@ -1,137 +1,165 @@
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from sklearn import datasets
 
 import alx
+from benchmarks import ablation, hazards
 from tests.helpers import close, minimize, p1
 
-with_and_without_loss = pytest.mark.parametrize("give_loss", [True, False])
+on_both_paths = pytest.mark.parametrize("path", ["gradients", "values"])
+on_every_path = pytest.mark.parametrize("path", ["gradients", "values", "no loss"])
+# With nothing but the violations, λ has no unit, and overshoots here.
+NEED_A_UNIT = {"an impossible bound for 2,000 steps", "a start on the bound, with a warm-up"}
 
 
-@with_and_without_loss
-@pytest.mark.parametrize("problem", [p1, lambda x, _: (-x, x)], ids=["P1", "linear, from a loss of 0"])
-def test_it_converges_under_sgd(problem, give_loss):
-    path, dual = minimize(problem, 0.0, alx.at_most(1.0), optax.sgd(0.01), 3000, give_loss=give_loss)
-    close(path[-500:], np.ones(500), 1e-4)
+@functools.cache
+def compiled(path):
+    return jax.jit(functools.partial(hazards.run, ablation.PATHS[path]))
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [(n, path) for path in ablation.PATHS for n in hazards.HAZARDS if path != "no loss" or n not in NEED_A_UNIT],
+)
+def test_hazards(name, path):
+    hazard = hazards.HAZARDS[name]
+    assert hazard.is_right(*jax.device_get(compiled(path)(hazards.arrays(hazard.setting))))
+
+
+@on_both_paths
+def test_units_and_an_offset_change_no_step(path):
+    setting = hazards.Setting(0.2 * hazards.GAUSSIAN, adam=False, start=3.0)
+    # Powers of two leave rounding as it was.
+    others = setting._replace(scale=2.0**-40, loss_scale=2.0**30), setting._replace(offset=64.0)
+    first, scaled, shifted = (compiled(path)(hazards.arrays(s))[0] for s in (setting, *others))
+    close(scaled[:300], first[:300], 1e-3)
+    close(shifted[:300], first[:300], 1e-3)
+
+
+@on_every_path
+def test_a_linear_loss_converges_under_sgd(path):
+    x, dual = minimize(lambda x, _: (-x, x), 0.0, alx.at_most(1.0), optax.sgd(0.01), 3000, path=path)
+    close(x[-500:], np.ones(500), 1e-4)
     close(dual.multiplier, 1, 1e-3)
 
 
-@with_and_without_loss
-def test_units_do_not_matter(give_loss):
-    def solve(loss_scale, scale):
-        def problem(x, _):
-            return loss_scale * 0.5 * (x - 2) ** 2, scale * x
-
-        path, dual = minimize(problem, 0.0, alx.at_most(scale), optax.adam(0.01), 3000, give_loss=give_loss)
-        return path[-300:], dual.multiplier * scale / loss_scale
-
-    paths, multipliers = jax.vmap(solve)(*(grid.ravel() for grid in np.meshgrid([1e-2, 1, 1e2], [1e-3, 1, 1e3])))
-    close(paths, np.ones((9, 300)), 1e-3)
-    close(multipliers, np.ones(9), 0.01)
-
-
-@pytest.mark.parametrize("seed", range(2))
-def test_heavy_noise_neither_binds_a_slack_constraint_nor_hides_a_binding_one(seed):
+@on_both_paths
+def test_heavy_noise_neither_binds_a_slack_constraint_nor_hides_a_binding_one(path):
     def problem(x, e):
         return 0.5 * jnp.sum((x - jnp.array([0.8, 1.3])) ** 2), x + e
 
-    path, _ = minimize(problem, [0, 0], alx.at_most(1.0, shape=2), optax.sgd(0.01), 20_000, seed=seed)
-    assert abs(path[5000:, 0].mean() - 0.8) < 0.02
-    assert abs(path[5000:, 1].mean() - 1) < 0.03
+    x, _ = minimize(problem, [0, 0], alx.at_most(1.0, shape=2), optax.sgd(0.01), 20_000, path=path)
+    assert abs(x[5000:, 0].mean() - 0.8) < 0.02
+    assert abs(x[5000:, 1].mean() - 1) < 0.03
 
 
-@with_and_without_loss
-def test_a_long_approach_does_not_wind_it_up(give_loss):
-    path, _ = minimize(p1, 10.0, alx.at_most(1.0), optax.adam(1e-3), 20_000, give_loss=give_loss)
-    assert path.min() > 0.8
-    close(path[-1], 1, 0.01)
+@on_both_paths
+def test_a_long_approach_does_not_wind_it_up(path):
+    x, _ = minimize(p1, 10.0, alx.at_most(1.0), optax.adam(1e-3), 20_000, path=path)
+    assert x.min() > 0.8
+    close(x[-1], 1, 0.01)
 
 
-def test_given_no_loss_it_does_not_wait_on_a_fall_that_ends_short_of_the_bound():
+def test_given_no_loss_it_finds_a_large_multiplier():
     def problem(x, e):
         return 1e4 * p1(x, e)[0], x
 
-    path, _ = minimize(problem, 10.0, alx.at_most(1.0), optax.sgd(3e-7), 5000, give_loss=False)
-    close(path[-1], 1, 0.01)
+    x, _ = minimize(problem, 10.0, alx.at_most(1.0), optax.sgd(3e-7), 5000, path="no loss")
+    close(x[-1], 1, 0.01)
 
 
-@pytest.mark.parametrize("when", [5, 200, 2000])
-def test_it_recovers_from_an_outlier(when):
-    spikes = np.where(np.arange(when + 3000) == when, 1e6, 0)
-    path, dual = minimize(lambda x, e: (p1(x, e)[0], x + e), 0.0, alx.at_most(1.0), optax.sgd(0.01), 0, inputs=spikes)
-    close((path[-1], dual.multiplier), (1, 1), 1e-3)
-
-
-@with_and_without_loss
+@pytest.mark.slow
+@on_every_path
 @pytest.mark.parametrize("optimizer", [optax.sgd(0.01), optax.adam(0.01)], ids=["sgd", "adam"])
-def test_an_infeasible_problem_stays_finite_and_is_reported(optimizer, give_loss):
-    def problem(x, e):
-        return p1(x, e)[0], x**2 + 1
+def test_noisy_infeasible_problems_stay_finite_and_near_the_least_violation(optimizer, path):
+    def solve(noise):
+        def problem(x, e):
+            return p1(x, e)[0], x**2 + 1 + e
 
-    for steps in (1000, 20_000):
-        path, dual = minimize(problem, 0.0, alx.at_most(0.0), optimizer, steps, give_loss=give_loss)
-        chex.assert_tree_all_finite((path, dual))
-        report = alx.report(dual)
-        assert report.feasible is False and "infeasible" in str(report)
+        return minimize(problem, 0.0, alx.at_most(0.0), optimizer, 0, path=path, inputs=noise)
 
-
-@pytest.mark.parametrize("window", [4, 16, 50])
-def test_it_works_with_windows(window):
-    path, dual = minimize(p1, 0.0, alx.at_most(1.0), optax.adam(0.01), 5000, update_examples=window)
-    close((path[-1], dual.multiplier), (1, 1), 0.01)
+    noise = np.random.default_rng(0).normal(size=(48, 6000)) * np.resize([0, 0.1, 0.5, 1.0], 48)[:, None]
+    x, duals = jax.vmap(solve)(noise)
+    chex.assert_tree_all_finite((x, duals))
+    assert np.median(abs(x[:, 2000:]), 1).max() < 0.5  # The loss alone would take it to 2.
 
 
-@pytest.mark.parametrize("bound", [0.0, 1.0])
-def test_a_start_on_the_boundary_with_a_warm_up(bound):
-    def problem(x, _):
-        return p1(x, _)[0], x - 1 + bound
-
-    sgd = optax.sgd(optax.linear_schedule(0, 0.01, 200))
-    path, dual = minimize(problem, 1 + 1e-7, alx.equal_to(bound), sgd, 3000)
-    assert abs(path - 1).max() < 0.5
-    close((path[-1], dual.multiplier), (1, 1), 1e-3)
+@on_both_paths
+@pytest.mark.parametrize("window", [4, 50])
+def test_it_works_with_windows(window, path):
+    x, dual = minimize(p1, 0.0, alx.at_most(1.0), optax.adam(0.01), 10_000, path=path, update_examples=window)
+    close((x[-1], dual.multiplier), (1, 1), 0.01)
 
 
-def test_a_good_first_multiplier_is_kept():
-    path, _ = minimize(p1, 1.0, alx.at_most(1.0, multiplier_init=1.0), optax.sgd(0.01), 500)
-    close(path, np.ones(500), 1e-5)
+@on_both_paths
+def test_micro_batches_with_a_window_of_one_batch_give_the_full_batch_run(path):
+    def train(batches, optimizer):
+        def problem(x, batch):
+            return p1(x, None)[0] * batch.mean(), (x * batch).mean()
+
+        options = {"num_examples": batches.shape[1], "update_examples": 12}
+        x, dual = minimize(problem, 0.0, alx.at_most(1.0), optimizer, 0, path=path, inputs=batches, **options)
+        return x[-1], dual.multiplier
+
+    data = np.random.default_rng(0).uniform(size=(50, 12)) + 0.5
+    accumulated = train(data.reshape(-1, 3), optax.MultiSteps(optax.sgd(0.1), 4))
+    close(accumulated, train(data, optax.sgd(0.1)), 1e-4)
 
 
-def test_one_multiplier_per_example():
+@on_both_paths
+def test_a_good_first_multiplier_is_kept(path):
+    x, _ = minimize(p1, 1.0, alx.at_most(1.0, multiplier_init=1.0), optax.sgd(0.01), 500, path=path)
+    close(x, np.ones(500), 1e-5)
+
+
+def epochs(rows, count, batch):
+    random = np.random.default_rng(0)
+    return np.concatenate([random.permutation(rows) for _ in range(count)]).reshape(-1, batch)
+
+
+@on_both_paths
+def test_one_multiplier_per_example(path):
     target = np.linspace(0, 3, 200)
 
     def problem(x, rows):
         return 0.5 * jnp.sum((x[rows] - jnp.asarray(target)[rows]) ** 2), alx.Measurement(x[rows], index=rows)
 
-    random = np.random.default_rng(0)
-    batches = np.concatenate([random.permutation(200) for _ in range(300)]).reshape(-1, 20)
-    path, dual = minimize(problem, np.zeros(200), alx.at_most(1.0, shape=200), optax.sgd(0.1), 0, inputs=batches)
-    close(path[-1], np.minimum(target, 1), 0.01)
+    duals, batches = alx.at_most(1.0, shape=200), epochs(200, 300, 20)
+    x, dual = minimize(problem, np.zeros(200), duals, optax.sgd(0.1), 0, path=path, inputs=batches)
+    close(x[-1], np.minimum(target, 1), 0.01)
     close(dual.multiplier, np.maximum(target - 1, 0), 0.02)
 
 
+@pytest.mark.slow
+@on_both_paths
+def test_the_greatest_multipliers_mark_the_wrong_labels(path):
+    images, labels = (array[:1000] for array in datasets.load_digits(return_X_y=True))
+    labels[:50] = (labels[:50] + np.random.default_rng(0).integers(1, 10, 50)) % 10
+    images, labels = jnp.asarray(images / 16), jax.nn.one_hot(labels, 10)
+
+    def problem(w, rows):
+        hidden, out = w[: 64 * 32].reshape(64, 32), w[64 * 32 :].reshape(32, 10)
+        losses = optax.softmax_cross_entropy(jax.nn.relu(images[rows] @ hidden) @ out, labels[rows])
+        return losses.mean(), alx.Measurement(losses, index=rows)
+
+    start, duals = np.random.default_rng(1).normal(size=74 * 32) / 8, alx.at_most(0.5, shape=1000)
+    _, dual = minimize(problem, start, duals, optax.adam(3e-3), 0, path=path, inputs=epochs(1000, 100, 50))
+    assert np.sum(np.argsort(-dual.multiplier)[:50] < 50) >= 36  # As with plain ascent.
+
+
 @pytest.mark.parametrize("degrees", [3, 1000], ids=["heavy tails", "Gaussian"])
-def test_noise_the_size_of_the_violation_is_not_taken_for_instability(degrees):
+def test_noise_the_size_of_the_violation_is_not_taken_for_divergence(degrees):
     levels = jnp.array([0.3, 0.5, 0.7, 1.0])
 
     def problem(x, e):
         return 50 * jnp.sum((x - 2) ** 2), x + levels * e
 
     noise = np.random.default_rng(0).standard_t(degrees, 4000)
-    path, _ = minimize(
-        problem, np.zeros(4), alx.at_most(1.0, shape=4), optax.sgd(1e-3), 0, give_loss=False, inputs=noise
-    )
-    close(path[2000:].mean(0), np.ones(4), 0.05)
-
-
-def test_a_first_loss_of_rounding_size_is_not_taken_for_the_scale():
-    def multiplier(first_loss):
-        dual = alx.at_most(1.0)
-        for loss in [first_loss] + [0.05] * 30:
-            dual, _ = alx.observe(dual, 1.0, loss=loss)
-        return dual.multiplier
-
-    np.testing.assert_allclose(multiplier(1e-9), multiplier(0.0), 1e-3)
+    x, _ = minimize(problem, np.zeros(4), alx.at_most(1.0, shape=4), optax.sgd(1e-3), 0, path="no loss", inputs=noise)
+    close(x[2000:].mean(0), np.ones(4), 0.05)

@@ -1,5 +1,7 @@
 """Settings shared by the tests and the doctests."""
 
+import functools
+import inspect
 import os
 
 import jax
@@ -11,11 +13,32 @@ import alx
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 # Compiling is nearly all of the time that these small programs take.
 jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+def lenient(function):
+    """Optax mixes its integer counts with floats. Its optimizers and schedules alone are spared strict promotion."""
+
+    @functools.wraps(function)
+    def call(*args, **options):
+        with jax.numpy_dtype_promotion("standard"):
+            made = function(*args, **options)
+        if isinstance(made, optax.GradientTransformation):
+            return type(made)(*map(lenient, made))
+        return lenient(made) if inspect.isfunction(made) else made
+
+    return call
+
+
+for module in (optax, optax.contrib):
+    for name, function in inspect.getmembers(module, inspect.isfunction):
+        if name not in ("chain", "with_extra_args_support"):  # Alx's wrappers run inside these.
+            setattr(module, name, lenient(function))
 
 
 @pytest.fixture(autouse=True)

@@ -23,7 +23,8 @@ def all_finite(tree: PyTree) -> Array:
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
     reals = [part for leaf in leaves for part in ((leaf.real, leaf.imag) if jnp.iscomplexobj(leaf) else (leaf,))]
     wide = jnp.result_type(float)
-    return is_finite(sum((jnp.sum(part.astype(wide) * NO_OVERFLOW) for part in reals), jnp.zeros((), wide)))
+    total = sum((jnp.sum(part.astype(wide) * NO_OVERFLOW) for part in reals), jnp.zeros((), wide))
+    return is_finite(jnp.sqrt(abs(total)))  # XLA copies a cheap sum into each use of the answer, but never a root.
 
 
 def select(condition: Array, new: T, old: T) -> T:

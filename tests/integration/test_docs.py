@@ -29,7 +29,7 @@ def python_blocks(page):
 def test_python_blocks_run_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    with jax.numpy_rank_promotion("allow"):
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         for block in python_blocks(page):
             if "import nnx" not in block or jax.__version__ != "0.12.2":  # There flax.nnx does not import.
                 exec(compile(block, page.name, "exec"), names)

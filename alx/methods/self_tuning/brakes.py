@@ -40,7 +40,8 @@ def allowance(course: Course, loss: Loss, gradients: Gradients, chord: Array, pr
 def damped(stiffness: Array, course: Course, scale: Array, rows: Array) -> Array:
     """The next `stiffness`, the least v per unit of λ: up while v rings or is noise, and down while it persists."""
     lasting = jnp.maximum(course.agreement, course.lasting)
-    ringing = c.DAMPING * jnp.maximum(ramp(abs(course.coherence)) - lasting - c.CHANCE / jnp.sqrt(rows), 0)
+    chance = c.CHANCE * (1 / jnp.sqrt(rows) + ramp(ratio(course.noise, course.size)) ** 2)  # Rows may share a noise.
+    ringing = c.DAMPING * jnp.maximum(ramp(abs(course.coherence)) - lasting - chance, 0)
     is_jumpy = (stiffness * scale < c.LATE_NOISE_MARGIN * course.noise) & (course.lasting < c.CHANCE)
     cut = ringing + jnp.where(is_jumpy, c.CALM, 0)
     need = course.persistence * ramp(1 - c.PROMPT * course.fall) * ramp(1 - 2 * ringing / c.DAMPING)

@@ -57,7 +57,8 @@ class Auto(Method):
         longest = jnp.where((shared.strain > 1) & (gradients.opposition > c.OPPOSED), c.URGENT_GAP, c.LONGEST_GAP)
         # Each state costs a backward pass of its own, so many of them are each read less often.
         gap = jnp.minimum(read_at.astype(float) / c.SPACING, longest.astype(float)) * states**0.5
-        return (shared.updates - read_at).astype(float) >= jnp.maximum(gap, 1)
+        is_usual = shared.retreat.last <= c.RETREAT * shared.course.span  # In a divergence, gradients tell nothing.
+        return is_usual & ((shared.updates - read_at).astype(float) >= jnp.maximum(gap, 1))
 
     def read(self, shared: Shared, reading: Reading) -> Shared:
         return shared._replace(gradients=shared.gradients.add(reading, shared.course, shared.updates))

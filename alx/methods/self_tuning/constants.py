@@ -15,7 +15,7 @@ HURRY = 5  # The integral runs this much faster again while v keeps its sign, wh
 LEAD = 10  # A smooth v is taken as it will be this many steps on, which cancels the lag of momentum.
 HOLD = 2  # On the way to a bound from inside, λ is ready before it, with at most this many times the chord.
 NEWCOMER = 0.3  # The share of the gain that a row starts with. The others' λ may be far too much for it.
-LONGEST_STEP = 10  # A visit to an indexed row stands for at most this many steps.
+LONGEST_STEP = 2  # A visit to an indexed row stands for at most this many. With more, λ forgets who was long violated.
 
 # The gain.
 SHARE = 3  # Outside the bound, the proportional term alone takes λ to this fraction of its ceiling.

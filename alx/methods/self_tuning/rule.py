@@ -68,14 +68,13 @@ class Auto(Method):
 
     def update_all(self, multiplier: Array, memory: Row, feedback: Feedback, seen: Array) -> tuple[Array, Row, Shared]:
         focus = Focus.on(seen, feedback.equality | (multiplier > 0) | (feedback.violation > 0), feedback.violation)
-        steps = ratio(feedback.steps.astype(float), feedback.observations.astype(float)).clip(1, c.LONGEST_STEP)
-        rows, shared = listen(multiplier, memory, feedback, focus, steps)
+        rows, shared = listen(multiplier, memory, feedback, focus)
         chord = c.CHORD * ratio(shared.loss.spread, shared.course.span) / focus.rows
         allowed = brakes.allowance(shared.course, shared.loss, shared.gradients, chord, shared.prior)
         scale = scale_of(rows, shared.course, allowed, focus, feedback.equality)
-        shared = with_gain(shared, scale, focus)
+        shared = with_gain(shared, scale, focus, focus.mean(interval(feedback)))
         hold = holding_multiplier(rows, shared, chord, allowed, focus, feedback)
-        wanted, integral = control(rows, shared.gain, feedback, focus, steps, scale, hold)
+        wanted, integral = control(rows, shared.gain, feedback, focus, scale, hold)
         moved, integral, shared = restrain(wanted, integral, shared, allowed, focus)
         # A λ that is thrown from its height to nothing is ringing too, though v is mostly slack then.
         height = focus.rms(multiplier)
@@ -85,7 +84,12 @@ class Auto(Method):
         return moved, rows._replace(integral=integral), shared._replace(stiffness=stiffness)
 
 
-def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus, steps: Array) -> tuple[Row, Shared]:
+def interval(feedback: Feedback) -> Array:
+    """The steps from one of a row's observations to the next: 1, unless it is indexed or at times absent."""
+    return jnp.maximum(ratio(feedback.steps.astype(float), feedback.observations.astype(float)), 1)
+
+
+def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus) -> tuple[Row, Shared]:
     """Take the violations and the loss into the running statistics, with outliers cut down to size."""
     old: Shared = feedback.shared
     updates, visits = plus(old.updates, 1), feedback.updates.astype(float) + 1
@@ -98,7 +102,7 @@ def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus, steps
     )
     # Outliers that recur widen the span until they fit. What a divergence leaves behind must not.
     violation = within(feedback.violation, jnp.where(old.retreat.limit > 0, 2, c.OUTLIER) * usual)
-    new = rows.add(violation, jnp.maximum(rate_over(steps, c.FAST), 1 / visits))
+    new = rows.add(violation, jnp.maximum(rate_over(interval(feedback).clip(max=c.LONGEST_STEP), c.FAST), 1 / visits))
     course = old.course.add(rows, new, focus, age)
     # A span that an old outlier has left would hold the ceiling down.
     course = course._replace(
@@ -126,9 +130,11 @@ def scale_of(rows: Row, course: Course, allowed: brakes.Allowance, focus: Focus,
     return jnp.maximum(least, own / jnp.maximum(2 * course.lasting**2 * ratio(own, allowed.ceiling), 1))
 
 
-def with_gain(shared: Shared, scale: Array, focus: Focus) -> Shared:
+def with_gain(shared: Shared, scale: Array, focus: Focus, steps: Array) -> Shared:
     """The greatest gain that the scale allows, unless the loop has been seen to ring at it."""
     damped = brakes.damped(shared.stiffness, shared.course, scale, focus.rows)
+    # A row shows what a gain has done only at its next visit, so the gain may rise no faster than visits come.
+    damped = jnp.maximum(damped, toward(shared.stiffness, damped, 1 / jnp.maximum(steps, 1)))
     stiffness = jnp.where(focus.engaged, damped, shared.stiffness * (1 - c.LONG))
     gain = ratio(jnp.sign(scale), jnp.maximum(stiffness, brakes.least_stiffness(shared.course, scale)))
     return shared._replace(gain=gain, stiffness=stiffness)
@@ -145,14 +151,13 @@ def holding_multiplier(
     return jnp.where(shared.gradients.unit > 0, jnp.minimum(by_gradients, c.HOLD * chord), by_values)
 
 
-def control(
-    rows: Row, gain: Array, feedback: Feedback, focus: Focus, steps: Array, scale: Array, hold: Array
-) -> tuple[Array, Array]:
+def control(rows: Row, gain: Array, feedback: Feedback, focus: Focus, scale: Array, hold: Array) -> tuple[Array, Array]:
     """λ and its integral part. What weighs v is from before it was seen, so that skewed noise adds no bias."""
     before: Shared = feedback.shared
     typical = focus.rms(rows.integral)
     share = 1 if feedback.equality else jnp.where(typical > 0, ramp(c.NEWCOMER + ratio(rows.integral, typical)), 1)
-    pace = jnp.minimum(steps * (1 + c.HURRY * before.course.lasting**2) / c.INTEGRAL_TIME, 1 / 2)
+    steps = interval(feedback)
+    pace = steps.clip(max=c.LONGEST_STEP) * (1 + c.HURRY * before.course.lasting**2) / c.INTEGRAL_TIME
     step = jnp.minimum(before.gain * pace, ratio(scale / 2, focus.rms(rows.last)))
     integral = feedback.clip(rows.integral + share * step * (rows.last + rows.level - rows.lagged))
     ahead = c.LEAD / steps * before.course.smooth * rows.trend

@@ -38,19 +38,17 @@ def allowance(course: Course, loss: Loss, gradients: Gradients, chord: Array, pr
 
 
 def damped(stiffness: Array, course: Course, scale: Array, rows: Array) -> Array:
-    """The next `stiffness`, the least v per unit of λ: up while v rings or is noise, and down while it persists."""
+    """The next `stiffness`, the least v per unit of λ: up while v rings, and down while it persists."""
     lasting = jnp.maximum(course.agreement, course.lasting)
     chance = c.CHANCE * (1 / jnp.sqrt(rows) + ramp(ratio(course.noise, course.size)) ** 2)  # Rows may share a noise.
     ringing = c.DAMPING * jnp.maximum(ramp(abs(course.coherence)) - lasting - chance, 0)
-    is_jumpy = (stiffness * scale < c.LATE_NOISE_MARGIN * course.noise) & (course.lasting < c.CHANCE)
-    cut = ringing + jnp.where(is_jumpy, c.CALM, 0)
     need = course.persistence * ramp(1 - c.PROMPT * course.fall) * ramp(1 - 2 * ringing / c.DAMPING)
-    return stiffened(stiffness, course, scale, cut) * (1 - c.DAMPING * need)
+    return stiffened(stiffness, course, scale, ringing) * (1 - c.DAMPING * need)
 
 
 def least_stiffness(course: Course, scale: Array) -> Array:
-    """The inverse of the greatest gain: that at which a typical v moves λ by its whole scale."""
-    return ratio(jnp.maximum(course.size, c.NOISE_MARGIN * course.noise), scale)
+    """The inverse of the greatest gain: that at which a typical v moves λ by its whole scale, and noise by less."""
+    return ratio(jnp.maximum(course.size, jnp.exp(course.calm) * course.noise), scale)
 
 
 def stiffened(stiffness: Array, course: Course, scale: Array, cut: Array) -> Array:

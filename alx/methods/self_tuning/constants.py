@@ -20,9 +20,8 @@ LONGEST_STEP = 2  # A visit to an indexed row stands for at most this many. With
 # The gain.
 SHARE = 3  # Outside the bound, the proportional term alone takes λ to this fraction of its ceiling.
 IDLE = 0.2  # The part of that scale that is kept while v has no sign, so that a λ of 0 can still rise.
-NOISE_MARGIN = 1.5  # Noise moves λ by no more than its own size over this,
-LATE_NOISE_MARGIN = 20  # and in the end over this, so that the last steps average over many batches.
-CALM = 0.001  # How fast the gain goes from the one to the other: over a run of a few thousand steps.
+NOISE_MARGIN = 100  # In the end noise moves λ by its own size over this, so the last steps average many batches.
+CALM = 0.001  # How fast the gain falls to that: over a run of a few thousand steps.
 DAMPING = 0.1  # The gain falls by up to this much a step while v rings, and recovers as fast while v persists.
 CHANCE = 0.4  # The correlation that one series of pure noise shows, in a mean at the FAST rate.
 PROMPT = 20  # The gain need not recover for a violation that will be gone in this many steps.
@@ -37,6 +36,7 @@ CATCH_UP = 2  # Added for each factor e by which v is behind that schedule,
 MOST_BEHIND = 4  # up to this many. A violation that outlasts that is one that no λ removes.
 VANISHING = 10  # A constraint whose gradient has shrunk by more than this is near its own minimum, not in need of λ.
 CHORD = 2  # Values alone give the unit as the loss's range over v's. A convex trade ends twice as steep as its chord.
+HELD = 0.1  # The persistence below which a bound counts as held: what is left of v is a third of its noise.
 UNSEEN_OPPOSITION = 0.6  # Stands in for what only gradients show.
 
 # Outliers and divergence.

@@ -23,7 +23,7 @@ class Shared(NamedTuple):
         loss: How the loss moves.
         gradients: What the readings have shown.
         retreat: The watch for divergence.
-        prior: A unit for λ that was not measured: a λ that the user set, or the search's guess.
+        prior: A unit that was not measured: a λ that the user set or that has held the bound, or a guess.
         gain: λ per unit of v.
         stiffness: The inverse of the greatest gain at which the loop is thought not to ring.
         strain: What the rule wanted λ to be, over its ceiling. Above 1, the ceiling is holding it.
@@ -115,7 +115,10 @@ def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus) -> tu
     height = focus.rms(multiplier)
     # Only a λ that the user has set is its integral and nothing more.
     prior = jnp.maximum(old.prior, focus.rms(jnp.where(multiplier == rows.integral, multiplier, 0)))
-    prior = jnp.where(focus.engaged & (height < prior), toward(prior, height, c.SLOW), prior)
+    # A λ that holds the bound is a unit too, and the only one left once an exact loss has stopped moving.
+    prior = jnp.where(
+        focus.engaged & ((height < prior) | (course.lasting < c.HELD)), toward(prior, height, c.SLOW), prior
+    )
     blind = (loss.telling == 0) & (old.gradients.unit == 0) & (updates >= UNPUSHED)
     guess = brakes.searched(prior, height, course, focus.rms(feedback.bound), focus.rms(new.last - rows.last) > 0)
     prior = jnp.where(blind, guess, prior)

@@ -85,6 +85,7 @@ class Course(NamedTuple):
         steadiness: How far their changes keep one direction.
         fall: The share by which they shrink each step.
         behind: By how many factors e they are behind schedule.
+        calm: The logarithm of how far their noise is discounted. It rises for as long as they show no bias.
     """
 
     size: Array
@@ -96,6 +97,7 @@ class Course(NamedTuple):
     steadiness: Array
     fall: Array
     behind: Array
+    calm: Array
 
     @property
     def scale(self) -> Array:
@@ -131,6 +133,7 @@ class Course(NamedTuple):
             steadiness=toward(self.steadiness, alignment, c.FAST),
             fall=focus.product(new.lagged - new.level, new.level, scale) * (c.FAST / (1 - c.FAST)),
             behind=self.behind,
+            calm=jnp.clip(self.calm + c.CALM - c.DAMPING * self.persistence, 0, jnp.log(c.NOISE_MARGIN)),
         )
         # A violation that comes up in mid-run starts one behind: the model has had its time to adapt.
         late = course.lasting * (1 / c.SCHEDULE - course.fall) + (1 - course.lasting) ** 4 * c.SLOW * (1 - self.behind)

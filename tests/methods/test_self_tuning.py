@@ -59,6 +59,15 @@ def test_heavy_noise_neither_binds_a_slack_constraint_nor_hides_a_binding_one(pa
     assert abs(x[5000:, 1].mean() - 1) < 0.03
 
 
+def test_a_constraint_whose_gradient_is_mostly_noise_is_still_held():
+    def problem(x, e):  # The noise is 30 times the slope, so the gradients' ratio is a thirtieth of λ.
+        return p1(x, e)[0], alx.Measurement(x + 0.1 * e[0], surrogate=x * (1 + 30 * e[1]))
+
+    noise = np.random.default_rng(0).normal(size=(20_000, 2))
+    x, _ = minimize(problem, 0.0, alx.at_most(1.0), optax.sgd(1e-3), 0, path="gradients", inputs=noise)
+    close(x[5000:].mean(), 1, 0.05)
+
+
 @on_both_paths
 def test_a_long_approach_does_not_wind_it_up(path):
     x, _ = minimize(p1, 10.0, alx.at_most(1.0), optax.adam(1e-3), 20_000, path=path)

@@ -31,10 +31,12 @@ def allowance(course: Course, loss: Loss, gradients: Gradients, chord: Array, pr
     opposition = jnp.where(read, jnp.maximum(gradients.opposition, 0), c.UNSEEN_OPPOSITION)
     doubt = 1 - course.smooth * (1 - loss.smooth)
     trust = jnp.where(read | (loss.trend > 0), loss.smooth * opposition, 0)
-    useful = unit * (opposition**2 + c.MARGIN + c.CATCH_UP * course.behind + c.DOUBT * doubt + c.TRUST * trust)
+    units = opposition**2 + c.MARGIN + c.CATCH_UP * course.behind + c.DOUBT * doubt + c.TRUST * trust
     # The chord is no more than a guess, and understates the price more and more as the violation shrinks.
-    leeway = jnp.where(read, 1, c.CHORD * jnp.sqrt(jnp.maximum(ratio(course.span, course.scale), 1)))
-    return Allowance(unit, useful, jnp.maximum(useful * leeway, prior))
+    by_values = unit * c.CHORD * jnp.sqrt(jnp.maximum(ratio(course.span, course.scale), 1))
+    # A gradient that is mostly noise seems larger than it is, and its unit smaller. The chord does not.
+    by_gradients = jnp.maximum(unit, chord * (1 - course.smooth))
+    return Allowance(unit, units * unit, jnp.maximum(units * jnp.where(read, by_gradients, by_values), prior))
 
 
 def damped(stiffness: Array, course: Course, scale: Array, rows: Array) -> Array:

@@ -58,7 +58,7 @@ class Round(NamedTuple):
 
     Attributes:
         steps: Steps taken in the whole run.
-        recent: How far the objective has fallen since the last look.
+        recent: How far the objective has moved since the last look.
         progress: How far it has fallen in this round.
         first_slope: The norm of its gradient when the round began; 0 before that.
         rho: The coefficient of the quadratic term.
@@ -96,7 +96,7 @@ class Round(NamedTuple):
     def after(self, fall: Array, slope: Array, residual: Array, refused: Array, idle: Array) -> tuple["Round", Array]:
         """The round after a step that lowered the objective by `fall` from `slope`, and whether λ is to move."""
         steps, fall = plus(self.steps, 1), jnp.where(refused, 0, fall)
-        recent, progress, looks = self.recent + fall, self.progress + fall, steps % SPAN == 0
+        recent, progress, looks = self.recent + abs(fall), self.progress + fall, steps % SPAN == 0
         rise = self.rho * residual * residual  # Of the objective, if λ moves.
         # It is time when that outweighs what the search could still gain in a run as long again.
         is_over = looks & ~refused & (recent * (steps // SPAN).astype(float) <= rise.sum())
@@ -182,7 +182,8 @@ def _reach(state: DualState, seen: Measurement) -> Array:
     start, counts = seen.value[0], seen.weight[0] > 0
     broken = norm(jnp.where(counts & ((start > 0) | (state.kind == "equal_to")), start, 0))
     nearest = abs(jnp.max(start, where=counts, initial=-jnp.inf))
-    return _greatest(jnp.append(jax.vmap(norm)(jnp.where(counts, seen.value - start, 0)), jnp.stack([broken, nearest])))
+    changes = jax.vmap(lambda value: norm(jnp.where(counts, value - start, 0)))(seen.value)
+    return _greatest(jnp.append(changes, jnp.stack([broken, nearest])))
 
 
 def norm(tree: PyTree) -> Array:

@@ -19,6 +19,8 @@ from alx.multipliers.objective import Penalty, absent_unless, arguments_of, pena
 from alx.multipliers.observation import observe
 from alx.multipliers.state import pair_up
 
+ROUNDING = 4  # Epsilons by which two evaluations of one objective may differ.
+
 
 class SearchState(NamedTuple):
     round: rounds.Round
@@ -54,7 +56,8 @@ def step(
     grads = pushed(updates, push)
     extra = penalised(without_own(extra_args), penalty, term, grads) | passed
     steps, inner_state = inner.update(grads, _resumed(state.inner_state, params, push, grads), params, **extra)
-    objective = nodes(inner_state, LINE_SEARCHES)[0][1].value.astype(float)
+    objective = _search_of(inner_state).value.astype(float)
+    inner_state = _undiscouraged(inner_state, _search_of(state.inner_state).learning_rate, extra["value"], term)
 
     term, after, push = penalty.with_gradient(optax.apply_updates(params, steps))
     residual_before, residual = (rounds.residuals(penalty.duals, seen) for seen in (before, after))
@@ -73,6 +76,21 @@ def step(
         structure.unflatten([moved.replace(method=dual.method) for moved, dual in zip(held, duals, strict=True)]),
         sound,
     )
+
+
+def _search_of(state: optax.OptState) -> Any:
+    return nodes(state, LINE_SEARCHES)[0][1]
+
+
+def _undiscouraged(state: optax.OptState, last_rate: Array, start: Array, term: Array) -> optax.OptState:
+    """A search that saw only rounding error keeps its rate, which would else be 0 by the time that λ moves."""
+
+    def search(node: Any) -> Any:
+        blind = abs(node.value.astype(float) - start) <= ROUNDING * jnp.finfo(node.value.dtype).eps * size
+        return node._replace(learning_rate=jnp.where(blind, last_rate, node.learning_rate))
+
+    size = abs(start) + abs(term)
+    return edit_nodes(state, LINE_SEARCHES, search)
 
 
 def _paused(state: optax.OptState, term: Array, push: PyTree, refused: Array) -> optax.OptState:

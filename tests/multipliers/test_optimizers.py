@@ -73,6 +73,8 @@ def test_every_other_optimizer_reaches_the_answer():
     """Compiling the wrapper is most of the cost, so one program switches between the optimizers."""
     names = [name for name in optimizers.OPTIMIZERS if name not in [*REFUSED, *APART]]
     built = {name: optax.with_extra_args_support(optimizers.OPTIMIZERS[name]()) for name in names}
+    # Its momentum is a sum over 100 steps, not a mean. At the common rate it ends 10⁻³ off even with λ given.
+    built["simplified_ademamix"] = contrib.simplified_ademamix(optimizers.decaying(0.003))
 
     def update(grads, states, params, *, index, **given):
         def branch(name):

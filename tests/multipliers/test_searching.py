@@ -105,6 +105,16 @@ def test_lbfgs_reaches_the_answer(problem):
     close(np.array([d.multiplier for d in state.duals]) * problem.unit / problem.loss_unit, problem.multipliers, 1e-2)
 
 
+def backtracking():
+    return optax.lbfgs(linesearch=optax.scale_by_backtracking_linesearch(30, store_grad=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["the ball", "an equality", "both", "a linear loss"])
+def test_so_does_lbfgs_with_backtracking(name):
+    close(solve(PROBLEMS[name].as_arrays(), backtracking)[0], PROBLEMS[name].answer, 1e-3)
+
+
 def test_the_cache_holds_the_loss_without_its_penalty():
     problem = Problem().as_arrays()
     _, _, (_, cached, path) = solve(problem)

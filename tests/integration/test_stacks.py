@@ -48,36 +48,102 @@ def test_linen_train_state():
     assert set(alx.report(state).constraints) == {"projection", "dual"}
 
 
-@pytest.mark.skipif(jax.__version__ == "0.12.2", reason="flax.nnx does not import on JAX 0.12.2")
-def test_nnx():
+needs_nnx = pytest.mark.skipif(jax.__version__ == "0.12.2", reason="flax.nnx does not import on JAX 0.12.2")
+
+
+def nnx_model():
+    """The linear unit, and beside it a branch that changes the model's state on every call."""
     from flax import nnx
 
-    model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.linear = nnx.Linear(2, 1, rngs=rngs)
+            self.norm, self.dropout = nnx.BatchNorm(2, momentum=0.9, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+        def __call__(self, x):
+            return self.linear(x), self.dropout(self.norm(x + 5))
+
+    return Model(nnx.Rngs(0))
+
+
+def train_nnx(step, model, optimizer, dual=None):
+    from flax import nnx
+
+    draws = model.dropout.rngs.count[...]
+    _, _, dual = nnx.fori_loop(0, STEPS, lambda _, carry: step(*carry), (model, optimizer, dual))
+    close(model.norm.mean[...], [5, 5], 1e-4)
+    assert model.dropout.rngs.count[...] == draws + STEPS
+    opt_state = jax.tree.map(lambda v: v[...], optimizer.opt_state, is_leaf=lambda v: isinstance(v, nnx.Variable))
+    return opt_state, dual
+
+
+@needs_nnx
+def test_nnx_with_dropout_and_batch_norm():
+    from flax import nnx
+
+    def step(model, optimizer, dual):
+        graph, params, rest = nnx.split(model, nnx.Param, ...)
+
+        def terms(params):
+            copy = nnx.merge(graph, params, rest, copy=True)
+            out, branch = copy(X)
+            return loss_of(out) + jnp.mean(branch**2), out.mean(), nnx.state(copy, nnx.Not(nnx.Param))
+
+        (_, new_rest), grads, dual = alx.value_and_grad(terms, has_aux=True)(params, dual)
+        nnx.update(model, new_rest)
+        optimizer.update(model, grads)
+        return model, optimizer, dual
+
+    model, tx = nnx_model(), alx.projected(optax.sgd(0.05), lambda p: jnp.sum(p["linear"]["kernel"][...] ** 2) - 1)
+    opt_state, dual = train_nnx(step, model, nnx.Optimizer(model, tx, wrt=nnx.Param), alx.at_most(1))
+    check(model.linear.kernel[...], model.linear.bias[...], dual)
+    assert alx.report((opt_state, dual)).feasible
+
+
+@needs_nnx
+def test_nnx_optimizer_passes_the_rest_of_the_model_to_constrained():
+    from flax import nnx
+
+    model = nnx_model()
     graph = nnx.graphdef(model)
-    inner = alx.projected(optax.sgd(0.05), lambda p, x: jnp.sum(p["kernel"] ** 2) - 1)
-    tx = alx.constrained(inner, lambda p, x: nnx.merge(graph, p)(x).mean(), alx.at_most(1))
-    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    inner = alx.projected(optax.sgd(0.05), lambda p, rest: jnp.sum(p["linear"]["kernel"][...] ** 2) - 1)
+    tx = alx.constrained(inner, lambda p, rest: nnx.merge(graph, p, rest, copy=True)(X)[0].mean(), alx.at_most(1))
 
-    @nnx.jit
-    def step(model, optimizer):
-        loss, grads = nnx.value_and_grad(lambda model: loss_of(model(X)))(model)
-        optimizer.update(model, grads, constraint_args=(X,), value=loss)
+    def step(model, optimizer, _):
+        loss, grads = nnx.value_and_grad(lambda model: loss_of(model(X)[0]))(model)
+        optimizer.update(model, grads, constraint_args=(nnx.state(model, nnx.Not(nnx.Param)),), value=loss)
+        return model, optimizer, None
 
-    for _ in range(STEPS):
-        step(model, optimizer)
-    opt_state = nnx.as_pure(optimizer.opt_state)
-    check(model.kernel[...], model.bias[...], opt_state.duals)
+    opt_state, _ = train_nnx(step, model, nnx.Optimizer(model, tx, wrt=nnx.Param))
+    check(model.linear.kernel[...], model.linear.bias[...], opt_state.duals)
     assert alx.report(opt_state).feasible
 
 
-def test_equinox_with_none_leaves():
-    model = eqx.nn.MLP(2, 1, 1, depth=0, key=jax.random.key(0))
-    params, static = eqx.partition(model, eqx.is_array)
-    assert params.activation is None
-    inner = alx.projected(optax.sgd(0.05), lambda p: jnp.sum(p.layers[0].weight ** 2) - 1)
-    tx = alx.constrained(inner, lambda p: jax.vmap(eqx.combine(p, static))(X).mean(), alx.at_most(1))
-    path, state = descend(tx, lambda p: loss_of(jax.vmap(eqx.combine(p, static))(X)), params, STEPS)
-    check(path.layers[0].weight[-1], path.layers[0].bias[-1], state.duals)
+def test_equinox_with_none_leaves_and_an_integer_buffer():
+    class Net(eqx.Module):
+        mlp: eqx.nn.MLP
+        columns: jax.Array
+
+        def __call__(self, row):
+            return self.mlp(row[self.columns])
+
+    model = Net(eqx.nn.MLP(2, 1, 1, depth=0, key=jax.random.key(0)), jnp.array([1, 0]))
+    params, rest = eqx.partition(model, eqx.is_inexact_array)
+    assert params.mlp.activation is None and params.columns is None
+    tx = alx.projected(optax.sgd(0.05), lambda p: jnp.sum(p.mlp.layers[0].weight ** 2) - 1)
+
+    def terms(params):
+        out = jax.vmap(eqx.combine(params, rest))(X)
+        return loss_of(out), out.mean()
+
+    def step(carry, _):
+        params, opt_state, dual = carry
+        _, grads, dual = alx.value_and_grad(terms)(params, dual)
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return (eqx.apply_updates(params, updates), opt_state, dual), None
+
+    (params, _, dual), _ = jax.lax.scan(step, (params, tx.init(params), alx.at_most(1)), length=STEPS)
+    check(params.mlp.layers[0].weight[0, ::-1], params.mlp.layers[0].bias, dual)
 
 
 def test_with_multisteps_a_wrapper_sees_the_last_micro_batch():

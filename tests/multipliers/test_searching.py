@@ -13,12 +13,6 @@ import alx
 from tests.helpers import close, descend, toward
 
 
-@pytest.fixture(autouse=True)
-def _as_optax_needs():
-    with jax.numpy_dtype_promotion("standard"):
-        yield
-
-
 def search(tx, loss, params, steps, watch=lambda params, state: None, **extra_args):
     """Optax's own L-BFGS loop. Returns the last parameters and state, and what `watch` saw after each step."""
 

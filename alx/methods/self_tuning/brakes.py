@@ -42,9 +42,10 @@ def allowance(course: Course, loss: Loss, gradients: Gradients, chord: Array, pr
 def damped(stiffness: Array, course: Course, scale: Array, rows: Array) -> Array:
     """The next `stiffness`, the least v per unit of λ: up while v rings, and down while it persists."""
     lasting = jnp.maximum(course.agreement, course.lasting)
-    chance = c.CHANCE * (1 / jnp.sqrt(rows) + ramp(ratio(course.noise, course.size)) ** 2)  # Rows may share a noise.
+    all_noise = ramp(ratio(course.noise, course.size)) ** 8  # Then rows that share it are as one.
+    chance = c.CHANCE * (1 / jnp.sqrt(rows) + all_noise)
     ringing = c.DAMPING * jnp.maximum(ramp(abs(course.coherence)) - lasting - chance, 0)
-    need = course.persistence * ramp(1 - c.PROMPT * course.fall) * ramp(1 - 2 * ringing / c.DAMPING)
+    need = course.lasting**2 * ramp(1 - c.PROMPT * course.fall) * ramp(1 - 2 * ringing / c.DAMPING)
     return stiffened(stiffness, course, scale, ringing) * (1 - c.DAMPING * need)
 
 

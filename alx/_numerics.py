@@ -16,6 +16,11 @@ def plus(count: Array, more: Array | int) -> Array:
     return count + jnp.minimum(jnp.asarray(more, count.dtype), jnp.iinfo(count.dtype).max - count)
 
 
+def greatest(x: Array, among: Array) -> Array:
+    """Marks the greatest of some elements. `x == x.max()` may mark none, as XLA can round the two differently."""
+    return among & (jnp.arange(x.size).reshape(x.shape) == jnp.argmax(jnp.where(among, x, -jnp.inf)))
+
+
 def ratio(numerator: Array | float, denominator: Array) -> Array:
     """The quotient, or 0 where the denominator is 0."""
     return jnp.where(denominator == 0, 0, numerator / jnp.where(denominator == 0, 1, denominator))

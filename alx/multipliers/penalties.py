@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from alx._numerics import is_finite, ratio
+from alx._numerics import greatest, is_finite, ratio
 from alx._replicas import AxisName
 from alx._trees import PyTree, map_alike, mapped
 from alx.multipliers import indexed, pooling, samples
@@ -134,7 +134,7 @@ def _direction(kind: Kind, multiplier: Array, violation: Array, present: Array) 
     present &= is_finite(violation)
     pushed = jnp.where(present, side_multipliers(kind, net_multiplier(kind, multiplier)), 0)
     broken = jnp.where(present & ((violation > 0) | (kind == "equal_to")), violation, 0)
-    nearest = present & (violation == jnp.max(violation, where=present, initial=-jnp.inf))
+    nearest = greatest(violation, present)
     direction = jnp.where(pushed.any(), pushed, jnp.where(broken.any(), broken, nearest.astype(violation.dtype)))
     direction *= ratio(1, abs(direction).max())
     return direction * jnp.sqrt(ratio(jnp.count_nonzero(direction).astype(direction.dtype), jnp.sum(direction**2)))

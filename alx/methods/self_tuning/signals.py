@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from alx._numerics import ratio, running_rms
+from alx._numerics import greatest, ratio, running_rms
 from alx.methods.protocol import Reading
 from alx.methods.self_tuning import constants as c
 
@@ -33,8 +33,7 @@ class Focus(NamedTuple):
     @classmethod
     def on(cls, seen: Array, active: Array, violation: Array) -> "Focus":
         engaged = jnp.any(seen & active)
-        nearest = violation == jnp.max(violation, where=seen, initial=-jnp.inf)
-        chosen = seen & jnp.where(engaged, active, nearest)
+        chosen = jnp.where(engaged, seen & active, greatest(violation, seen))
         return cls(chosen, jnp.maximum(jnp.sum(chosen, dtype=violation.dtype), 1), engaged)
 
     def mean(self, x: Array) -> Array:

@@ -13,6 +13,7 @@ from alx.methods.protocol import Method
 from alx.methods.self_tuning.rule import Auto
 from alx.methods.self_tuning.signals import Row
 from alx.multipliers.history import History, Summary
+from alx.multipliers.searching import SearchState
 from alx.multipliers.sides import least_side, side_multipliers, value_of
 from alx.multipliers.state import FORMAT, DualState, Rows, Shared, parts_of, with_parts
 from alx.multipliers.sums import Sum
@@ -50,9 +51,11 @@ def migrate(restore: Callable[[Any], Any], like: T) -> T:
     """
 
     def is_state(node: Any) -> bool:
-        return isinstance(node, DualState | ProjectionState)
+        return isinstance(node, DualState | ProjectionState | SearchState)
 
     def template(node: Any) -> Any:
+        if isinstance(node, SearchState):
+            return node.inner_state
         if isinstance(node, ProjectionState):
             fields = {name: getattr(node, name) for name in _PROJECTION_1}
             return jax.tree.map(template, fields, is_leaf=is_state)
@@ -177,7 +180,7 @@ def _fields(names: tuple[str, ...], packed: Any) -> Saved:
     return dict(zip(names, jnp.unstack(jnp.asarray(packed), axis=-1), strict=True))
 
 
-def _saved_projection(state: ProjectionState) -> Saved:
+def _saved_fields(state: ProjectionState | SearchState) -> Saved:
     return serialization.to_state_dict(vars(state))
 
 
@@ -195,5 +198,13 @@ def _restored_projection(like: ProjectionState, saved: Saved) -> ProjectionState
     return ProjectionState(**serialization.from_state_dict(vars(like), saved))
 
 
+def _restored_search(like: SearchState, saved: Saved) -> SearchState:
+    """Format 1 had the optimizer's state alone. The run goes on with its first round."""
+    if "round" not in saved:
+        saved = {"round": serialization.to_state_dict(like.round), "inner_state": saved}
+    return SearchState(**serialization.from_state_dict(vars(like), saved))
+
+
+serialization.register_serialization_state(SearchState, _saved_fields, _restored_search, override=True)
 serialization.register_serialization_state(DualState, _saved, _restored)
-serialization.register_serialization_state(ProjectionState, _saved_projection, _restored_projection, override=True)
+serialization.register_serialization_state(ProjectionState, _saved_fields, _restored_projection, override=True)

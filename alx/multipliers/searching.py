@@ -5,11 +5,12 @@ returns what it says, and L-BFGS compares two gradients of one objective, whatev
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import struct
 from jax import Array
 
 from alx._trees import PyTree, all_finite, edit_nodes, nodes, select
@@ -22,7 +23,7 @@ from alx.multipliers.state import pair_up
 ROUNDING = 4  # Epsilons by which two evaluations of one objective may differ.
 
 
-class SearchState(NamedTuple):
+class SearchState(struct.PyTreeNode):
     round: rounds.Round
     inner_state: optax.OptState
 

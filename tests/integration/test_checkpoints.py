@@ -134,6 +134,21 @@ def test_auto_goes_on_from_format_1_with_no_jump(steps):
     close(multipliers[-1], [1, 3], 1e-3)
 
 
+def test_constrained_around_a_line_search_opens_from_format_1():
+    """The file holds this optimizer's state after one step."""
+    like = alx.constrained(optax.lbfgs(), jnp.sum, alx.at_most(1.0, multiplier_init=2.0)).init(jnp.ones(2))
+    saved = (SAVED / "format_1_lbfgs.msgpack").read_bytes()
+    by_template = alx.migrate(lambda template: serialization.from_bytes(template, saved), like)
+    for state in (serialization.from_bytes(like, saved), by_template):
+        close(
+            serialization.to_state_dict(state.inner_state.inner_state),
+            serialization.msgpack_restore(saved)["inner_state"],
+            0,
+        )
+        assert state.duals.clock.updates == 1
+        chex.assert_trees_all_equal(serialization.from_bytes(like, serialization.to_bytes(state)), state)
+
+
 @pytest.mark.parametrize(
     ("like", "message"),
     [

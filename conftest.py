@@ -44,3 +44,10 @@ for module in (optax, optax.contrib):
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(alx=alx, jax=jax, jnp=jnp, optax=optax)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_programs():
+    """They would add up to many gigabytes."""
+    yield
+    jax.clear_caches()

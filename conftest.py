@@ -41,6 +41,9 @@ for module in (optax, optax.contrib):
             setattr(module, name, lenient(function))
 
 
+optax.MultiSteps.update = lenient(optax.MultiSteps.update)
+
+
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(alx=alx, jax=jax, jnp=jnp, optax=optax)

@@ -28,6 +28,7 @@ OFF = {
     "DAMPING": 1 / NEVER,
     "CHANCE": 0,
     "PROMPT": 0,
+    "GONE": 0,
     "SLAM": NEVER,
     "MARGIN": 1e6,
     "DOUBT": 0,

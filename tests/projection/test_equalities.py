@@ -89,7 +89,7 @@ def test_contradictory_equalities_settle_between(copies):
 
 
 def test_circles_that_do_not_meet():
-    tx = alx.projected(optax.adam(0.01), lambda x: [jnp.linalg.norm(x - jnp.array([c, 0])) - 1 for c in (-2, 2)])
+    tx = alx.projected(optax.adam(0.01), lambda x: [jnp.linalg.norm(x - jnp.array([c, 0])) - 1 for c in (-2.0, 2.0)])
     path, state = descend(tx, toward([0.0, 3.0]), [0.5, 1.0], 200)
     close(path[-1], [0, 0], 0.05)
     assert alx.report(state).feasible is False

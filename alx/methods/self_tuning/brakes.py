@@ -39,13 +39,15 @@ def allowance(course: Course, loss: Loss, gradients: Gradients, chord: Array, pr
     return Allowance(unit, units * unit, jnp.maximum(units * jnp.where(read, by_gradients, by_values), prior))
 
 
-def damped(stiffness: Array, course: Course, scale: Array, rows: Array) -> Array:
+def damped(stiffness: Array, course: Course, scale: Array, rows: Array, age: Array) -> Array:
     """The next `stiffness`, the least v per unit of λ: up while v rings, and down while it persists."""
     lasting = jnp.maximum(course.agreement, course.lasting)
     all_noise = ramp(ratio(course.noise, course.size)) ** 8  # Then rows that share it are as one.
     chance = c.CHANCE * (1 / jnp.sqrt(rows) + all_noise)
     ringing = c.DAMPING * jnp.maximum(ramp(abs(course.coherence)) - lasting - chance, 0)
-    need = course.lasting**2 * ramp(1 - c.PROMPT * course.fall) * ramp(1 - 2 * ringing / c.DAMPING)
+    # More gain is of no use to a violation that will soon be gone, or all but is. It would only set off ringing again.
+    stays = ramp(1 - jnp.maximum(c.PROMPT, age / 4) * course.fall) * (course.size > c.GONE * course.span).astype(float)
+    need = course.lasting**2 * stays * ramp(1 - 2 * ringing / c.DAMPING)
     return stiffened(stiffness, course, scale, ringing) * (1 - c.DAMPING * need)
 
 

@@ -19,12 +19,14 @@ LONGEST_STEP = 2  # A visit to an indexed row stands for at most this many. With
 
 # The gain.
 SHARE = 3  # Outside the bound, the proportional term alone takes λ to this fraction of its ceiling.
-IDLE = 0.2  # The part of that scale that is kept while v has no sign, so that a λ of 0 can still rise.
-NOISE_MARGIN = 100  # In the end noise moves λ by its own size over this, so the last steps average many batches.
+IDLE = 0.5  # The part of that scale that is kept while v has no sign, so that a λ of 0 can still rise.
+NOISE_MARGIN = 50  # In the end noise moves λ by its own size over this, so the last steps average many batches.
 CALM = 0.001  # How fast the gain falls to that: over a run of a few thousand steps.
+CALMING_TIME = 1500  # After this it falls ever more slowly, so that a longer run heeds a smaller bias.
 DAMPING = 0.1  # The gain falls by up to this much a step while v rings, and recovers as fast while v persists.
 CHANCE = 0.4  # The correlation that one series of pure noise shows, in a mean at the FAST rate.
-PROMPT = 20  # The gain need not recover for a violation that will be gone in this many steps.
+PROMPT = 20  # The gain need not recover for a violation that will be gone in this many steps, or a quarter of the run,
+GONE = 1e-3  # or for one that is this share of what it has been.
 SLAM = 0.5  # A λ that loses more than this share of itself in one step had been too high.
 
 # The ceiling on λ, in units of the λ at which the penalty's gradient is as large as the loss's.

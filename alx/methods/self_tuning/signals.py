@@ -132,7 +132,11 @@ class Course(NamedTuple):
             steadiness=toward(self.steadiness, alignment, c.FAST),
             fall=focus.product(new.lagged - new.level, new.level, scale) * (c.FAST / (1 - c.FAST)),
             behind=self.behind,
-            calm=jnp.clip(self.calm + c.CALM - c.DAMPING * self.persistence, 0, jnp.log(c.NOISE_MARGIN)),
+            calm=jnp.clip(
+                self.calm + c.CALM * ramp(c.CALMING_TIME / age) - c.DAMPING * self.persistence,
+                0,
+                jnp.log(c.NOISE_MARGIN),
+            ),
         )
         # A violation that comes up in mid-run starts one behind: the model has had its time to adapt.
         late = course.lasting * (1 / c.SCHEDULE - course.fall) + (1 - course.lasting) ** 4 * c.SLOW * (1 - self.behind)

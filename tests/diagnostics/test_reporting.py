@@ -31,6 +31,7 @@ def test_nothing_to_judge():
     assert alx.report(alx.projected(optax.sgd(0.1), jnp.sum).init(1.0)).feasible is None
 
 
+@pytest.mark.slow
 def test_unmeasured_rows_are_not_feasible():
     dual, one = alx.at_most(1.0, shape=1000), alx.Measurement([0.5], index=[77])
     report = alx.report(dual, one)
@@ -49,6 +50,7 @@ def test_a_group_with_no_positives_is_not_feasible():
     assert not alx.keep_best(alx.init_best(0.0), 0.0, 0.0, dual, gaps).feasible
 
 
+@pytest.mark.slow
 def test_a_million_rows_take_a_line():
     dual = feed(alx.init(np.zeros(10**6)), [alx.Measurement([-1.0, 2.0], index=[3, 77])] * 5, force=True)
     lines = str(alx.report(dual)).splitlines()
@@ -92,6 +94,7 @@ def test_a_held_out_sample_may_be_indexed():
     assert verdict.counts == {"slack": 1, "unknown": 2}
 
 
+@pytest.mark.slow
 def test_optimizer_states_are_searched():
     inner = alx.projected(optax.sgd(0.1), lambda x: x[0])
     tx = optax.apply_if_finite(alx.constrained(inner, lambda x: {"cap": x[1]}, {"cap": alx.at_most(1.0)}), 3)

@@ -44,6 +44,7 @@ def slow_noise(correlation, runs, steps):
     return signal.lfilter([1], [1, -correlation], noise(runs, steps + 500))[:, 500:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "runs",
     [slow_noise(0.9, 300, 100), slow_noise(0.99, 60, 1000), noise(200, 8) ** 2 - 1, noise(200, 5) ** 2 - 1],

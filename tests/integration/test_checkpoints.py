@@ -82,6 +82,7 @@ OPEN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPEN)
 def test_a_saved_state_opens_whole_and_trains_on(name):
     """Each file holds `every_kind` after five steps, as the release of its format saved it."""
@@ -180,6 +181,7 @@ def test_a_cap_that_only_the_template_has_holds_or_is_refused(tmp_path):
         save_and_restore(tmp_path, saved, like)
 
 
+@pytest.mark.slow
 def test_a_float32_checkpoint_runs_under_x64(tmp_path):
     saved = alx.observe(alx.at_most(0.0, shape=2, multiplier_init=1.0), jnp.zeros(2))[0]
     with x64():

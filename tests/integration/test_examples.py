@@ -25,6 +25,7 @@ def test_adult_meets_the_bound():
         assert adult.accuracy(params, test) >= 0.835
 
 
+@pytest.mark.slow
 def test_the_peak_is_a_true_maximum_and_matches_scipy(capsys):
     powers = np.vander(np.asarray(peak.x, float), 4)
     constraints = [

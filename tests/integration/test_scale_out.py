@@ -24,6 +24,7 @@ def on_one_device(many):
     return outcome
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES[1:])
 def test_four_replicas_reproduce_one_device(mode):
     def run(state, shards):
@@ -61,6 +62,7 @@ def test_a_sharded_batch_and_sharded_parameters_reproduce_one_device(kind, many)
     close(job.outcome(state), expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(
     "constraints",
@@ -81,6 +83,7 @@ def test_the_compiled_projection_gathers_no_parameters(kind, constraints):
     assert not re.search(r"all-gather|74,22\]|\[1628\]", compiled.as_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 6])
 def test_collectives_do_not_grow_with_the_constraints(count):
     duals = [alx.at_most(0.0, shape=n + 1, method=alx.methods.lagrangian()) for n in range(count)] * 3

@@ -175,6 +175,7 @@ def test_with_multisteps_observe_sees_every_micro_batch():
     close(train(data.reshape(-1, 4), optax.MultiSteps(optax.sgd(0.1), 3)), train(data, optax.sgd(0.1)), 1e-5)
 
 
+@pytest.mark.slow
 def test_inject_hyperparams_and_apply_if_finite():
     def make(learning_rate, radius):
         inner = alx.projected(optax.sgd(learning_rate), lambda x: x @ x - radius**2)
@@ -187,6 +188,7 @@ def test_inject_hyperparams_and_apply_if_finite():
     close(update(x, state, x)[0], [0.1, 0], 1e-5)
 
 
+@pytest.mark.slow
 def test_optax_tree_tools_and_masking():
     inner = alx.constrained(
         alx.projected(optax.adam(0.1), lambda p: p["a"].sum() - 1), lambda p: p["a"][0], alx.at_most(9)

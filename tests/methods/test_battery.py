@@ -51,6 +51,7 @@ def every_bound(name, shape=(), **settings):
     return [make(0.0, shape=shape, method=method) for make in makers]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapped", [False, True], ids=["by hand", "constrained"])
 @for_each(SMOOTH)
 def test_it_finds_the_kkt_point(name, wrapped):
@@ -96,6 +97,7 @@ def test_a_bad_value_gives_a_bad_penalty_and_slope(name):
         assert not np.isfinite(jax.vmap(lambda g, d=dual: jnp.stack([alx.penalty(d, g)[0], slope(d, g)]))(values)).any()
 
 
+@pytest.mark.slow
 @for_each(METHODS)
 def test_indexed_and_weighted_states_agree_with_dense(name):
     values, order = np.random.default_rng(0).normal(0.5, size=(30, 3)), np.array([2, 0, 1])
@@ -146,6 +148,7 @@ def test_alternating_updates(name):
     close((x, dual.multiplier), (1, 1), 1e-3)
 
 
+@pytest.mark.slow
 @for_each(SIGNED)
 def test_jaynes_die(name):
     def problem(logits, _):
@@ -157,6 +160,7 @@ def test_jaynes_die(name):
     close(dual.multiplier, -0.37105, 1e-4)
 
 
+@pytest.mark.slow
 @for_each(SIGNED)
 def test_least_squares_matches_scipy(name):
     random = np.random.default_rng(1)

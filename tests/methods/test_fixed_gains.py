@@ -33,6 +33,7 @@ def test_a_proportional_term_solves_a_linear_problem(method):
     close(path[-500:], np.ones(500), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [lagrangian(), pid(), alx.methods.auto()])
 def test_this_batchs_noise_does_not_bias_the_gradient(method):
     def problem(x, e):

@@ -49,6 +49,7 @@ def test_a_linear_loss_converges_under_sgd(path):
     close(dual.multiplier, 1, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", ["gradients", pytest.param("values", marks=pytest.mark.xfail(reason="it ends 0.05 outside", strict=False))]
 )
@@ -101,6 +102,7 @@ def test_noisy_infeasible_problems_stay_finite_and_near_the_least_violation(opti
     assert np.median(abs(x[:, 2000:]), 1).max() < 0.5  # The loss alone would take it to 2.
 
 
+@pytest.mark.slow
 @on_both_paths
 @pytest.mark.parametrize("window", [4, 50])
 def test_it_works_with_windows(window, path):
@@ -134,6 +136,7 @@ def epochs(rows, count, batch):
     return np.concatenate([random.permutation(rows) for _ in range(count)]).reshape(-1, batch)
 
 
+@pytest.mark.slow
 @on_both_paths
 def test_one_multiplier_per_example(path):
     target = np.linspace(0, 3, 200)

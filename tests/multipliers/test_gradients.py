@@ -41,6 +41,7 @@ def test_a_loss_with_a_surrogate_and_the_cadence():
     close(step(2.0, dual, num_examples=4, update_examples=8)[2].multiplier, 0.5)
 
 
+@pytest.mark.slow
 def test_at_a_kkt_point_each_reading_is_its_multiplier():
     @jax.custom_vjp
     def square(x):
@@ -59,6 +60,7 @@ def test_at_a_kkt_point_each_reading_is_its_multiplier():
     assert gradient["b"].dtype == jnp.bfloat16 and duals[0].shared_memory.gradients.opposition == 1
 
 
+@pytest.mark.slow
 def test_a_step_built_by_hand_takes_the_same_reading():
     dual, value = alx.at_most(0.5, shape=2), lambda w: w**3
     p, q = 3 * W, jax.grad(lambda w: alx.pressure(dual, value(w)))(W)
@@ -106,6 +108,7 @@ DUALS = {"mean": alx.at_most(0.1), "gap": alx.between(-0.1, 0.1)}
 BATCH = np.random.default_rng(0).normal(0.5, size=(16, 2)).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [pytest.param(m, marks=[] if m == "shard_map" else pytest.mark.slow) for m in MODES])
 def test_replicas_reproduce_one_device(mode):
     expected = train(DUALS, BATCH)

@@ -40,6 +40,7 @@ def test_a_window_pools_by_weight():
     close(feed(alx.init(0.0, penalty_coefficient=1.0), batches, update_examples=2).multiplier, 0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [alx.methods.lagrangian(), alx.methods.auto()])
 def test_windows_of_one_batch_still_hold_the_pooled_mean(method):
     def problem(x, heavy):  # Pooled, the value is 0.2·x; the mean of the batches is 0.556·x.

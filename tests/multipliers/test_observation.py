@@ -92,6 +92,7 @@ def test_bfloat16_violations_leave_the_state_wide():
     assert {leaf.dtype for leaf in jax.tree.leaves(state)} == {np.dtype("float32"), np.dtype("int32")}
 
 
+@pytest.mark.slow
 def test_a_window_of_ten_million_has_the_right_mean():
     state = jax.lax.fori_loop(0, 10**7, lambda _, state: alx.observe(state, 0.1)[0], alx.init(0.0, 0.0, 1.0))
     close(alx.observe(state, force=True)[0].multiplier, 0.1, 1e-7)

@@ -92,6 +92,7 @@ def solve(problem, optimizer=optax.lbfgs):
     return search(alx.constrained(optimizer(), problem.values, duals), problem.loss, problem.start, STEPS, watch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)
 def test_lbfgs_reaches_the_answer(problem):
     w, state, _ = solve(problem.as_arrays())

@@ -34,6 +34,7 @@ def test_a_row_takes_a_hundred_bytes_at_most():
     assert size(large) - size(small) <= 100 * 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [auto(), pid(), phr(), lagrangian()], ids=["auto", "pid", "phr", "lagrangian"])
 @pytest.mark.parametrize("make", [alx.at_most, lambda b, **options: alx.between(-b, b, **options)])
 def test_an_edited_multiplier_stays(make, method):
@@ -79,6 +80,7 @@ def test_an_edit_that_makes_no_sense_is_refused(edit, message):
         edit()
 
 
+@pytest.mark.slow
 def test_a_bound_follows_its_schedule_of_updates():
     schedule = optax.linear_schedule(4.0, 2.0, 2)
     duals, seen = [alx.at_most(schedule, shape=3), alx.between(-1, schedule)], []
@@ -111,6 +113,7 @@ def test_counts_are_exact_and_do_not_wrap():
     assert feed(aged(alx.at_most(0.0), 2**31 - 1), [np.nan]).skipped == 2**31 - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [alx.at_most, alx.init, lambda b: alx.between(0, b, shape=2)])
 def test_healthy_eager_calls_make_no_nan(make):
     with jax.debug_nans():

@@ -9,6 +9,7 @@ import alx
 from tests.helpers import DEVICES, close, descend, mesh, p1, toward
 
 
+@pytest.mark.slow
 def test_it_takes_the_steps_of_value_and_grad():
     def step(carry, _):
         x, adam_state, dual, y, state = carry
@@ -49,6 +50,7 @@ def test_a_bad_number_skips_the_step(x, gradient):
     chex.assert_trees_all_equal(after._replace(skipped=state.skipped), state)
 
 
+@pytest.mark.slow
 def test_it_goes_around_projected():
     inner = alx.projected(optax.adam(optax.cosine_decay_schedule(0.05, 3000)), lambda x: x[0] + 2 * x[1])
     tx = alx.constrained(inner, lambda x: x[0] + 3 * x[2], alx.at_most(1.0))
@@ -66,6 +68,7 @@ def test_inside_projected_it_is_refused(hide):
         alx.projected(inner, jnp.sum).init(jnp.ones(2))
 
 
+@pytest.mark.slow
 def test_donation_spares_the_duals_and_dtypes_are_kept():
     dual, params = alx.at_most(0.0, multiplier_init=1.0), {"w": jnp.ones(2, jnp.bfloat16)}
     tx = alx.constrained(optax.sgd(1.0), lambda p: p["w"].sum(), dual)

@@ -95,6 +95,7 @@ def test_circles_that_do_not_meet():
     assert alx.report(state).feasible is False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("equality", "shape"),
     [(lambda w: (w**2).sum(1) - 1, (512, 16)), (lambda w: w.T @ w - jnp.eye(16), (64, 16))],
@@ -110,6 +111,7 @@ def test_thousands_of_constraints_reach_the_closed_form(equality, shape):
     assert not alx.report(state).findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stored", "gradient"),
     [(jnp.bfloat16, jnp.bfloat16), (jnp.float32, jnp.bfloat16), (jnp.bfloat16, jnp.float32)],
@@ -137,6 +139,7 @@ def test_matrix_products_ask_for_full_precision():
     assert products and all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.slow
 def test_eager_steps_match_jitted_ones_which_trace_once_and_donate():
     tx, x = alx.projected(optax.adam(0.1), sphere), jnp.array([2.0, 1.0])
     jitted = jax.jit(chex.assert_max_traces(lambda *args: tx.update(*args), n=1), donate_argnums=1)

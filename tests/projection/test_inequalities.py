@@ -60,6 +60,7 @@ def test_weight_decay_can_pull_it_off_a_boundary():
     close(jax.vmap(solve)(jnp.array([0.5, 3.0])), [1, 0.5], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [optax.sgd(0.1), optax.adam(0.05)], ids=["sgd", "adam"])
 def test_one_bound_per_parameter(optimizer):
     target = np.random.default_rng(0).normal(size=2000)

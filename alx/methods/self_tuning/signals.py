@@ -122,6 +122,8 @@ class Course(NamedTuple):
         scale = jnp.maximum(size, noise)
         agreement = jnp.clip(focus.product(new.last, old.lagged, scale), -1, 1)
         alignment = focus.mean(ratio(change, focus.rms(change)) * ratio(old.trend, focus.rms(old.trend)))
+        # Not for the memory of a burst of ringing, which would leave an exact run too little gain to converge.
+        calming = c.CALM * ramp(c.CALMING_TIME / age) * ratio(size, scale)
         course = Course(
             size=size,
             span=running_rms(self.span, now, jnp.maximum(c.LONG, 1 / age)),
@@ -133,7 +135,7 @@ class Course(NamedTuple):
             fall=focus.product(new.lagged - new.level, new.level, scale) * (c.FAST / (1 - c.FAST)),
             behind=self.behind,
             calm=jnp.clip(
-                self.calm + c.CALM * ramp(c.CALMING_TIME / age) - c.DAMPING * self.persistence,
+                self.calm + calming - c.DAMPING * self.persistence,
                 0,
                 jnp.log(c.NOISE_MARGIN),
             ),

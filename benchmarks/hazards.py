@@ -80,7 +80,8 @@ def noise(seed):
 
 GAUSSIAN = noise(0).normal(size=STEPS)
 RARE = 10 * ((noise(1).uniform(size=STEPS) < 0.01) - 0.01)
-PARETO = noise(2).pareto(2.0, STEPS) / 2 - 0.5
+PARETO = noise(2).pareto(2.0, STEPS) / 2
+PARETO -= PARETO.mean()  # Its variance is infinite, so a sample's mean is far from the true one.
 
 # Under noise σ, the mean of the 2,000 or so steps that count is off by about σ / 45. Thrice that may pass.
 HAZARDS = {

@@ -46,7 +46,8 @@ def damped(stiffness: Array, course: Course, scale: Array, rows: Array, age: Arr
     chance = c.CHANCE * (1 / jnp.sqrt(rows) + all_noise)
     ringing = c.DAMPING * jnp.maximum(ramp(abs(course.coherence)) - lasting - chance, 0)
     # More gain is of no use to a violation that will soon be gone, or all but is. It would only set off ringing again.
-    stays = ramp(1 - jnp.maximum(c.PROMPT, age / 4) * course.fall) * (course.size > c.GONE * course.span).astype(float)
+    is_gone = (course.size < c.GONE * course.span) & (course.behind < 2)  # If it is stuck, the span is an outlier's.
+    stays = ramp(1 - jnp.maximum(c.PROMPT, age / 4) * course.fall) * (~is_gone).astype(float)
     need = course.lasting**2 * stays * ramp(1 - 2 * ringing / c.DAMPING)
     return stiffened(stiffness, course, scale, ringing) * (1 - c.DAMPING * need)
 

@@ -79,7 +79,8 @@ class Auto(Method):
         # A λ that is thrown from its height to nothing is ringing too, though v is mostly slack then.
         height = focus.rms(multiplier)
         dropped = ratio(height - focus.rms(moved), jnp.maximum(height, scale)) * (shared.strain <= 1).astype(float)
-        slam = jnp.maximum(dropped / c.SLAM - 1, 0) * ramp(shared.course.coherence) ** 2
+        not_noise = jnp.maximum(ramp(shared.course.coherence) ** 2, feedback.shared.course.smooth)
+        slam = jnp.maximum(dropped / c.SLAM - 1, 0) * not_noise
         stiffness = brakes.stiffened(shared.stiffness, shared.course, scale, slam)
         return moved, rows._replace(integral=integral), shared._replace(stiffness=stiffness)
 
@@ -135,7 +136,7 @@ def scale_of(rows: Row, course: Course, allowed: brakes.Allowance, focus: Focus,
 
 def with_gain(shared: Shared, scale: Array, focus: Focus, steps: Array) -> Shared:
     """The greatest gain that the scale allows, unless the loop has been seen to ring at it."""
-    damped = brakes.damped(shared.stiffness, shared.course, scale, focus.rows, shared.updates.astype(float))
+    damped = brakes.damped(shared.stiffness, shared.course, scale, focus.rows, shared.updates.astype(float) / jnp.maximum(steps, 1))
     # A row shows what a gain has done only at its next visit, so the gain may rise no faster than visits come.
     damped = jnp.maximum(damped, toward(shared.stiffness, damped, 1 / jnp.maximum(steps, 1)))
     stiffness = jnp.where(focus.engaged, damped, shared.stiffness * (1 - c.LONG))

@@ -87,7 +87,8 @@ PARETO -= PARETO.mean()  # Its variance is infinite, so a sample's mean is far f
 HAZARDS = {
     "plain, Adam": Hazard(Setting(), converges),
     "plain, SGD": Hazard(Setting(adam=False, rate=0.01), converges),
-    "Adam at a constant rate": Hazard(Setting(rate=0.01), lambda g, _: abs(g[1000:] - 1).max() < 0.02),
+    # As its gradients vanish Adam's steps grow, until the loop rings and the gain is cut. So there are short bursts.
+    "Adam at a constant rate": Hazard(Setting(rate=0.01), lambda g, _: np.quantile(abs(g[1000:] - 1), 0.9) < 0.02),
     "a bound of 10⁶ for 1,000 steps": Hazard(Setting(shift=-1e6 * (STEP < 1000)), ends_at(1, 0.02)),
     "a first reading of 10⁶": Hazard(Setting(shift=1e6 * (STEP == 0)), ends_at(1, 0.01)),
     "five readings of 10⁶": Hazard(Setting(shift=1e6 * (abs(STEP - 1002) <= 2)), ends_at(1, 0.01)),

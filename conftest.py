@@ -35,7 +35,7 @@ def lenient(function):
     return call
 
 
-for module in (optax, optax.contrib):
+for module in (optax, optax.contrib, optax.projections):
     for name, function in inspect.getmembers(module, inspect.isfunction):
         if name not in ("chain", "with_extra_args_support"):  # Alx's wrappers run inside these.
             setattr(module, name, lenient(function))

@@ -40,7 +40,7 @@ OPTIMIZERS = {
     "rprop": lambda: damped(optax.rprop(0.01)),
     "sm3": lambda: damped(optax.sm3(0.3)),
     "cocob": contrib.cocob,
-    "dpsgd": lambda: contrib.dpsgd(decaying(0.03), l2_norm_clip=100.0, noise_multiplier=0.0, key=0),
+    "dpsgd": lambda: contrib.dpsgd(decaying(0.03), 100.0, 0.0, 0),
     "mechanize": lambda: contrib.mechanize(optax.adam(decaying(1.0)), weight_decay=0.0),
     "reduce_on_plateau": lambda: optax.chain(optax.sgd(0.03), contrib.reduce_on_plateau()),
     "sam": lambda: contrib.sam(optax.adam(decaying(0.03)), _adversary()),

@@ -136,7 +136,9 @@ def scale_of(rows: Row, course: Course, allowed: brakes.Allowance, focus: Focus,
 
 def with_gain(shared: Shared, scale: Array, focus: Focus, steps: Array) -> Shared:
     """The greatest gain that the scale allows, unless the loop has been seen to ring at it."""
-    damped = brakes.damped(shared.stiffness, shared.course, scale, focus.rows, shared.updates.astype(float) / jnp.maximum(steps, 1))
+    damped = brakes.damped(
+        shared.stiffness, shared.course, scale, focus.rows, shared.updates.astype(float) / jnp.maximum(steps, 1)
+    )
     # A row shows what a gain has done only at its next visit, so the gain may rise no faster than visits come.
     damped = jnp.maximum(damped, toward(shared.stiffness, damped, 1 / jnp.maximum(steps, 1)))
     stiffness = jnp.where(focus.engaged, damped, shared.stiffness * (1 - c.LONG))

@@ -95,7 +95,8 @@ def test_a_bound_follows_its_schedule_of_updates():
 def test_a_scheduled_bound_is_met_at_its_end():
     dual = alx.at_most(optax.linear_schedule(3.0, 1.0, 500))
     x, _ = minimize(p1, 0.0, dual, optax.sgd(0.05), 1500, path="gradients")
-    close((x[200], x[400], x[-1]), (2, 1.4, 1), 0.02)
+    close((x[200], x[-1]), (2, 1), 0.02)
+    assert 1.39 < x[400] < 1.5  # An integral lags a ramp: here by less than 25 steps, half of its time.
 
 
 def aged(state, count):

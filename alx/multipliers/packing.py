@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from alx._trees import PyTree
 
@@ -53,22 +53,13 @@ def pack(label: str, rows: PyTree, shared: PyTree, shape: tuple[int, ...]) -> tu
         slots.append(Slot(name, sum(part.shape[-1] for part in group), leaf.shape[len(lead) :]))
         group.append(leaf.reshape(*lead, math.prod(slots[-1].shape)))
     by_row = tuple(dict.fromkeys(slot.array for slot in slots[:count])) if shape else ()
-    packed = {name: _joined(group) for name, group in groups.items()}
+    packed = {name: jnp.concatenate(group, -1, group[0].dtype) for name, group in groups.items()}
     return packed, _one_of_a_kind(Layout(structure, tuple(slots), by_row))
 
 
 def unpack(slots: PyTree, packed: Packed) -> PyTree:
     """Any part of `Layout.record`, with its arrays in place of its slots."""
     return jax.tree.map(lambda slot: slot.read(packed), slots)
-
-
-@jax.jit
-def _joined(parts: list[Array]) -> Array:
-    """XLA compiles a kernel for each operand of a concatenation, but only one for a choice among scalars."""
-    if parts[0].ndim > 1 or any(part.size != 1 for part in parts):
-        return jnp.concatenate(parts, -1, parts[0].dtype)
-    slots = jnp.arange(len(parts))
-    return lax.select_n(slots, *(jnp.full(len(parts), part[0], parts[0].dtype) for part in parts))
 
 
 def _dtype_name(dtype: Any) -> str:

@@ -26,5 +26,13 @@ def ratio(numerator: Array | float, denominator: Array) -> Array:
     return jnp.where(denominator == 0, 0, numerator / jnp.where(denominator == 0, 1, denominator))
 
 
+def ramp(x: Array) -> Array:
+    return jnp.clip(x, 0, 1)
+
+
+def toward(mean: Array, sample: Array, rate: Array | float) -> Array:
+    return mean + rate * (sample - mean)  # A constant stays exactly itself.
+
+
 def running_rms(rms: Array, sample: Array, rate: Array) -> Array:
     return jnp.hypot(jnp.sqrt(1 - rate) * rms, jnp.sqrt(rate) * sample)  # Squares would overflow first.

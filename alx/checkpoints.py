@@ -165,7 +165,7 @@ def _auto_of_format_1(memory: Saved, ledger: Saved, multiplier: Any, fresh: Any)
     """The rule has changed. It goes on from the same integral, at no more than the old gain, so λ does not jump."""
     rows = Row(memory["integral"], ledger["last"], 0 * multiplier, ledger["last"], ledger["last"])
     gain = jnp.min(memory["gain"], where=(multiplier != 0) & (memory["gain"] > 0), initial=jnp.inf)
-    return rows, fresh._replace(prior=abs(multiplier).max(), stiffness=1 / gain)
+    return rows, fresh._replace(prior=abs(multiplier).max(), damping=fresh.damping._replace(stiffness=1 / gain))
 
 
 def _history_of_format_1(like: DualState, bound: Any, ledger: Saved, multiplier: Any) -> History:

@@ -98,8 +98,10 @@ class Network(Method):
     def init(self, multiplier: Array, equality: bool) -> PyTree:
         return self.size.init(multiplier, False)
 
-    def penalty(self, multiplier: Array, memory: PyTree, violation: Array, equality: bool) -> Array:
-        return self.size.penalty(multiplier, memory, violation, False)
+    def penalty_all(
+        self, multiplier: Array, memory: PyTree, shared: Learner, violation: Array, equality: bool
+    ) -> Array:
+        return self.size.penalty_all(multiplier, memory, shared.size, violation, False)
 
     def admit(self, violation: Array) -> Array:
         return self.size.admit(violation)

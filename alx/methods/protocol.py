@@ -126,6 +126,10 @@ class Method(struct.PyTreeNode, kw_only=True):
         """The memory that the method keeps once for all the multipliers of a state."""
         return None
 
+    def penalty_all(self, multiplier: Array, memory: PyTree, shared: PyTree, violation: Array, equality: bool) -> Array:
+        """`penalty` on arrays, for a method whose penalty reads the shared memory."""
+        return mapped(lambda lam, own, v: self.penalty(lam, own, v, equality), violation)(multiplier, memory, violation)
+
     def update_all(
         self, multiplier: Array, memory: PyTree, feedback: Feedback, seen: Array
     ) -> tuple[Array, PyTree, PyTree]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from alx._numerics import plus, ratio, running_rms
+from alx._numerics import plus, ratio, running_rms, toward
 from alx._trees import all_finite, select
 from alx.multipliers.sums import Sum
 
@@ -21,10 +21,6 @@ SETTLING = 20  # Steps in a row that λ stays near its average before that count
 def rate_of(part: int, count: Array) -> Array:
     """The weight of a new reading in an average over the last 1/`part` of `count` earlier ones."""
     return part / (count.astype(float) + part)
-
-
-def _toward(average: Array, sample: Array, rate: Array) -> Array:
-    return average + rate * (sample - average)  # A constant stays exactly itself.
 
 
 class History(NamedTuple):
@@ -66,8 +62,8 @@ class History(NamedTuple):
         """Record a value whose weight is `share` times the typical one, after `count` earlier ones."""
         slow, fast = (jnp.minimum(share * rate_of(part, count), 1) for part in (FIFTH, FORTIETH))
         change, deviation = (jnp.where(count > 0, value - x, 0) for x in (self.latest, self.mean))
-        roughness = _toward(self.roughness, abs(change - self.change), rate_of(TENTH, count))
-        level, mean = _toward(self.level, value, fast), _toward(self.mean, value, slow)
+        roughness = toward(self.roughness, abs(change - self.change), rate_of(TENTH, count))
+        level, mean = toward(self.level, value, fast), toward(self.mean, value, slow)
         spread = running_rms(self.spread, deviation, slow)
         above, below = level + roughness, level - roughness
         shown = jnp.where(excess_at(above) > excess_at(below), above, below)
@@ -79,8 +75,8 @@ class History(NamedTuple):
             mean=mean,
             wander=running_rms(self.wander, level - mean, slow),
             spread=spread,
-            jump=_toward(self.jump, deviation, slow * ratio(deviation, spread) ** 2),
-            price=_toward(self.price, multiplier, rate_of(TENTH, count)),
+            jump=toward(self.jump, deviation, slow * ratio(deviation, spread) ** 2),
+            price=toward(self.price, multiplier, rate_of(TENTH, count)),
             best=jnp.where((count < FEWEST) | (excess_at(shown) < excess_at(self.best)), shown, self.best),
             misses=jnp.zeros_like(self.misses),
         )
@@ -132,11 +128,11 @@ class Summary(NamedTuple):
         count = jnp.maximum(steps - 1, 0)
         reach, multiplier = (jnp.max(abs(x), where=taken, initial=0) for x in (excess, multiplier))
         worst = jnp.max(excess, where=taken, initial=-reach)
-        usual = _toward(self.usual_multiplier, multiplier, rate_of(TENTH, count))
+        usual = toward(self.usual_multiplier, multiplier, rate_of(TENTH, count))
         steady = jnp.where((multiplier < 2 * usual) & (usual < 2 * multiplier), plus(self.steady, 1), 0)
         added = Summary(
             worst=worst,
-            usual_worst=_toward(self.usual_worst, worst, rate_of(FIFTH, count)),
+            usual_worst=toward(self.usual_worst, worst, rate_of(FIFTH, count)),
             peak=jnp.maximum(self.peak, worst),
             cumulative=self.cumulative.add(jnp.maximum(worst, 0)),
             reach=jnp.maximum(self.reach, reach),
@@ -144,7 +140,7 @@ class Summary(NamedTuple):
             steady=steady,
             plateau=jnp.maximum(self.plateau, jnp.where(steady >= SETTLING, usual, 0)),
             greatest_multiplier=jnp.maximum(self.greatest_multiplier, multiplier),
-            usual_loss=_toward(self.usual_loss, abs(loss), rate_of(FIFTH, count)),
+            usual_loss=toward(self.usual_loss, abs(loss), rate_of(FIFTH, count)),
             greatest_loss=jnp.maximum(self.greatest_loss, abs(loss)),
             one_class=jnp.where(one_class, plus(self.one_class, 1), 0),
         )

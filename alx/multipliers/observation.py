@@ -15,6 +15,7 @@ from alx._trees import PyTree, map_alike, select
 from alx.methods.protocol import Reading
 from alx.multipliers import indexed, pooling, samples, stepping
 from alx.multipliers.cadence import Cadence, batch_examples, cadence_of
+from alx.multipliers.fusing import in_one_kernel
 from alx.multipliers.measurement import Measurement, one_class
 from alx.multipliers.state import DualState, pair_up, parts_of, rule_of, with_parts
 from alx.multipliers.sums import Sum
@@ -137,16 +138,17 @@ def _observe(
     present = pooling.weights_of(seen) > 0
     usable = present & is_finite(seen.value) & cadence.valid & (sum(batch.examples) > 0)
     if seen.index is None:
-        return _advance(state, seen, usable, present & ~usable, reading, batch, cadence, shown)
+        return in_one_kernel(_advance, state, seen, usable, present & ~usable, reading, batch, cadence, shown)
 
     usable &= indexed.in_range(seen, state.shape[0])
     means = indexed.over_repeats(seen, usable, state.shape[0])
     part = indexed.take_rows(state, means.index)
-    part, due = _advance(part, means, means.weight > 0, present & ~usable, reading, batch, cadence)
+    part, due = in_one_kernel(_advance, part, means, means.weight > 0, present & ~usable, reading, batch, cadence)
     left_open = state.clock.examples.high > 0  # By earlier batches, on other rows.
     return indexed.on_every_row_if(due & left_open, _closed, indexed.put_rows(state, means.index, part)), due
 
 
+@jax.jit
 def _advance(
     state: DualState,
     seen: Measurement,

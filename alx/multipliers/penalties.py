@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from alx._numerics import greatest, is_finite, ratio
 from alx._replicas import AxisName
-from alx._trees import PyTree, map_alike, mapped
+from alx._trees import PyTree, map_alike
 from alx.multipliers import indexed, pooling, samples
 from alx.multipliers.measurement import Measurement
 from alx.multipliers.sides import Kind, net_multiplier, side_multipliers, to_sides, violation_of
@@ -117,9 +117,9 @@ def _terms(state: DualState, measured: Measurement) -> Terms:
     def summed(terms: Array) -> Array:
         return jnp.where(present, share * terms, 0).sum()
 
-    term = mapped(lambda lam, memory, v: shared.method.penalty(lam, memory, v, state.kind == "equal_to"), violation)
+    term = shared.method.penalty_all(rows.multiplier, rows.memory, shared.memory, violation, state.kind == "equal_to")
     # A rectifier would hide a bad value behind a zero slope.
-    held = term(rows.multiplier, rows.memory, violation) + violation * jnp.where(is_finite(violation), 0, jnp.nan)
+    held = term + violation * jnp.where(is_finite(violation), 0, jnp.nan)
     direction = _direction(state.kind, rows.multiplier, lax.stop_gradient(violation), present)
     return Terms(summed(held), summed(direction * violation), observed)
 

@@ -1,1 +1,1 @@
-"""`auto`: `rule` is the controller, `signals` what it watches, `brakes` what holds it back, `constants` its numbers."""
+"""`auto`. `rule` is the controller, `signals` what it watches, `units` its scale, and `brakes` what holds it back."""

@@ -1,33 +1,31 @@
-"""Every number in `auto`. Times are in updates, and all else is a ratio, but for the three guesses at the end.
+"""Every number in `auto`. Times are in updates, and all else is a ratio, but for the two guesses at the end.
 
 benchmarks/ablation.py switches each clause off through one of these, and shows what is lost.
 """
 
 # Rates of running means.
-QUICK = 0.5  # The trend of v. A value that doubles every few steps leaves no time for more.
+QUICK = 0.5  # A trend. A value that doubles every few steps leaves no time for more.
 FAST = 0.15  # The level of v, over about the time that momentum takes to turn.
 SLOW = 0.04  # Whether v keeps its sign, over more than one swing of a loop that rings.
 LONG = 0.002  # Scales. Long enough to hold several events of probability 1%, short enough to forget a start.
 
 # The controller.
 INTEGRAL_TIME = 50  # Five times the lag of momentum 0.9. A loop is unstable at less than that lag.
-HURRY = 5  # The integral runs this much faster again while v keeps its sign, which is no time to ring.
-LEAD = 10  # A smooth v is taken as it will be this many steps on, which cancels the lag of momentum.
+HURRY = 3  # The integral runs this much faster again while v keeps its sign, which is no time to ring.
+LEAD = 20  # v is taken as it will be this many steps on: the lag of momentum, and as long again to stop in.
+FORESIGHT = 2  # But no further than it takes v to change by this many times its size: a third of a swing.
 HOLD = 2  # On the way to a bound from inside, λ is ready before it, with at most this many times the chord.
 NEWCOMER = 0.3  # The share of the gain that a row starts with. The others' λ may be far too much for it.
 LONGEST_STEP = 2  # A visit to an indexed row stands for at most this many. With more, λ forgets who was long violated.
+LEAP = 5  # An equality's term in the present v ignores a change of this many usual ones. No step made that.
 
 # The gain.
 SHARE = 3  # Outside the bound, the proportional term alone takes λ to this fraction of its ceiling.
-IDLE = 0.5  # The part of that scale that is kept while v has no sign, so that a λ of 0 can still rise.
-NOISE_MARGIN = 50  # In the end noise moves λ by its own size over this, so the last steps average many batches.
-CALM = 0.001  # How fast the gain falls to that: over a run of a few thousand steps.
-CALMING_TIME = 1500  # After this it falls ever more slowly, so that a longer run heeds a smaller bias.
-DAMPING = 0.1  # The gain falls by up to this much a step while v rings, and recovers as fast while v persists.
-CHANCE = 0.4  # The correlation that one series of pure noise shows, in a mean at the FAST rate.
-PROMPT = 20  # The gain need not recover for a violation that will be gone in this many steps, or a quarter of the run,
-GONE = 1e-3  # or for one that is this share of what it has been.
-SLAM = 0.5  # A λ that loses more than this share of itself in one step had been too high.
+IDLE = 0.05  # The share of the unit that is kept while v has no sign, so that a λ of 0 can still rise.
+JOLT = 1.5  # One step's change in v moves λ by its own size over this, at most. More would drown the loss under Adam.
+CALMING = 200  # Under noise alone the gain falls as 1 / (1 + t / this), so that λ averages ever more batches.
+ADAPTATION = 0.1  # The gain rises by up to this much a step while v persists, and falls as fast while it rings.
+CREEP = 0.05  # It rises slower for a violation that is mostly gone, lest that set off ringing, down to this share.
 
 # The ceiling on λ, in units of the λ at which the penalty's gradient is as large as the loss's.
 MARGIN = 0.1  # Over the λ that holds v still. More would drown a noisy loss, and Adam is barely faster for it.
@@ -36,25 +34,32 @@ TRUST = 10  # Added if the loss is smooth and opposes the constraint: it has not
 SCHEDULE = 300  # v should fall by a factor e in this time. Networks need about that long to adapt to a constraint.
 CATCH_UP = 2  # Added for each factor e by which v is behind that schedule,
 MOST_BEHIND = 4  # up to this many. A violation that outlasts that is one that no λ removes.
+HELD = 0.1  # The persistence below which a bound counts as held: what is left of v is a third of its noise.
+UNMET = 0.33  # The persistence from which the ceiling binds in full: v's mean is then most of its noise.
+
+# The unit.
 VANISHING = 10  # A constraint whose gradient has shrunk by more than this is near its own minimum, not in need of λ.
 CHORD = 2  # Values alone give the unit as the loss's range over v's. A convex trade ends twice as steep as its chord.
-HELD = 0.1  # The persistence below which a bound counts as held: what is left of v is a third of its noise.
 UNSEEN_OPPOSITION = 0.6  # Stands in for what only gradients show.
+SMOOTHNESS = -0.2, 0.05  # A loss's steadiness from which it starts to be smooth, and is. Noise has −0.3 ± 0.14.
 
 # Outliers and divergence.
 OUTLIER = 30  # In RMS. An event of probability 0.1% is this far out, so only rarer ones are cut.
+WARY = 2.0  # In its place after a divergence, whose readings must not pass for the usual size.
 SURGE = 1.2, 4  # A step counts towards divergence if v grows by the first factor, and as the second at most,
 DIVERGENCE = 250  # until it has grown by this in a row. Noise does not rise four times running, nor t² this far.
 RETREAT = 3  # After which λ is held to this fraction, as it may have overshot the stable range while v grew.
-YOUNG = 30  # Before this a surge is the loss's doing.
+YOUNG = 50  # Before this a surge is the loss's doing.
 
 # Readings.
-SPACING = 8  # One is due when the run has grown by this fraction: about 60 in 3,000 steps.
+SPACING = 8  # One is due when the run has grown by this fraction: about 55 in 3,000 steps.
 LONGEST_GAP = 200  # Between two. At two backward passes each, that costs under 1%.
 URGENT_GAP = 10  # Likewise while the ceiling holds down a λ that the loss does nothing but oppose.
 OPPOSED = 0.9  # The opposition that counts as that.
 
 # With no reading, and a loss that is missing or at rest, nothing gives λ a unit. It is searched for.
+UNPUSHED = 3  # Updates before the search starts. They show whether the loss moves by itself, even after a rate of 0.
 SEARCH = 0.03  # Each step, the unit goes this share of the way to λ.
+RACING = 1.5  # A young v over this many times its RMS runs away by itself, and the unit grows as fast.
 FIRST_GUESS = 1e-3  # The penalty λ·|v| at which the search starts.
-LAST_GUESS = 1e3  # Where it stops; at its square if v is running away, and at 1 if v does not move at all.
+LAST_GUESS = 1e3  # Where it stops; at 1 if v does not move at all.

@@ -5,13 +5,12 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from alx._numerics import plus, ratio
+from alx._numerics import plus, ramp, ratio, toward
 from alx.methods.protocol import Feedback, Method, Reading, common_settings
-from alx.methods.self_tuning import brakes
 from alx.methods.self_tuning import constants as c
-from alx.methods.self_tuning.signals import Course, Focus, Gradients, Loss, Row, ramp, rate_over, toward, within
-
-UNPUSHED = 3  # Updates before a guess may act. They show whether the loss moves by itself, even after a rate of 0.
+from alx.methods.self_tuning import units
+from alx.methods.self_tuning.brakes import Damping, Retreat, strain_of
+from alx.methods.self_tuning.signals import Course, Focus, Gradients, Loss, Range, Row, within
 
 
 class Shared(NamedTuple):
@@ -22,21 +21,19 @@ class Shared(NamedTuple):
         course: How the violations behave.
         loss: How the loss moves.
         gradients: What the readings have shown.
+        damping: The gain.
         retreat: The watch for divergence.
         prior: A unit that was not measured: a λ that the user set or that has held the bound, or a guess.
-        gain: λ per unit of v.
-        stiffness: The inverse of the greatest gain at which the loop is thought not to ring.
-        strain: What the rule wanted λ to be, over its ceiling. Above 1, the ceiling is holding it.
+        strain: What the rule wanted λ to be, over what it may be. Above 1, a brake is holding it.
     """
 
     updates: Array
     course: Course
     loss: Loss
     gradients: Gradients
-    retreat: brakes.Retreat
+    damping: Damping
+    retreat: Retreat
     prior: Array
-    gain: Array
-    stiffness: Array
     strain: Array
 
 
@@ -48,9 +45,20 @@ class Auto(Method):
 
     def init_shared(self) -> Shared:
         zero, none = jnp.zeros(()), jnp.zeros((), jnp.int32)
-        course, loss = Course._make([zero] * len(Course._fields)), Loss._make([zero] * len(Loss._fields))
-        gradients, retreat = Gradients(zero, zero, zero, none - 1), brakes.Retreat(zero, zero, zero)
-        return Shared(none, course, loss, gradients, retreat, zero, zero, zero, zero)
+        course, loss = (kind(Range(zero, zero), *[zero] * (len(kind._fields) - 1)) for kind in (Course, Loss))
+        gradients = Gradients(zero, zero, zero, none - 1)
+        return Shared(none, course, loss, gradients, Damping(zero, zero, zero), Retreat(zero, zero, zero), zero, zero)
+
+    def penalty_all(self, multiplier: Array, memory: Row, shared: Shared, violation: Array, equality: bool) -> Array:
+        """λ·v. For an equality the proportional term acts on the present v, as in an augmented Lagrangian."""
+        if not equality:
+            return multiplier * violation
+        gain, change = shared.damping.gain, violation - memory.last
+        acts = abs(change) < c.LEAP * shared.course.stride
+        if self.max_multiplier is not None:
+            acts &= abs(multiplier + gain * change) <= self.max_multiplier
+        change = jnp.where(acts, change, 0)
+        return multiplier * violation + gain * change * change / 2
 
     def wants_reading(self, shared: Shared, states: int) -> Array:
         read_at, gradients = shared.gradients.read_at, shared.gradients
@@ -68,120 +76,73 @@ class Auto(Method):
 
     def update_all(self, multiplier: Array, memory: Row, feedback: Feedback, seen: Array) -> tuple[Array, Row, Shared]:
         focus = Focus.on(seen, feedback.equality | (multiplier > 0) | (feedback.violation > 0), feedback.violation)
-        rows, shared = listen(multiplier, memory, feedback, focus)
-        chord = c.CHORD * ratio(shared.loss.spread, shared.course.span) / focus.rows
-        allowed = brakes.allowance(shared.course, shared.loss, shared.gradients, chord, shared.prior)
-        scale = scale_of(rows, shared.course, allowed, focus, feedback.equality)
-        shared = with_gain(shared, scale, focus, focus.mean(interval(feedback)))
-        hold = holding_multiplier(rows, shared, chord, allowed, focus, feedback)
-        wanted, integral = control(rows, shared.gain, feedback, focus, scale, hold)
-        moved, integral, shared = restrain(wanted, integral, shared, allowed, focus)
-        # A λ that is thrown from its height to nothing is ringing too, though v is mostly slack then.
-        height = focus.rms(multiplier)
-        dropped = ratio(height - focus.rms(moved), jnp.maximum(height, scale)) * (shared.strain <= 1).astype(float)
-        not_noise = jnp.maximum(ramp(shared.course.coherence) ** 2, feedback.shared.course.smooth)
-        slam = jnp.maximum(dropped / c.SLAM - 1, 0) * not_noise
-        stiffness = brakes.stiffened(shared.stiffness, shared.course, scale, slam)
-        return moved, rows._replace(integral=integral), shared._replace(stiffness=stiffness)
+        # From one of a row's observations to the next: 1 step, unless it is indexed or at times absent.
+        steps = jnp.maximum(ratio(feedback.steps.astype(float), feedback.observations.astype(float)), 1)
+        rows, shared = listen(multiplier, memory, feedback, focus, steps)
+        course, rise = shared.course, focus.mean(rows.level - rows.lagged)
+        allowed = units.allowance(course, shared.loss, shared.gradients, shared.prior, focus, rise)
+        reach = reach_of(rows, course, allowed, focus, feedback.equality)
+        damping = shared.damping.add(course, reach, focus.engaged, jnp.maximum(focus.mean(steps), 1))
+        shared = shared._replace(damping=damping)
+        wanted, integral = control(rows, shared, allowed.holding, feedback, focus, steps)
+        strain = strain_of(jnp.maximum(focus.rms(wanted), focus.rms(integral)), allowed.ceiling, course, shared.retreat)
+        cut = jnp.maximum(strain, 1)  # All rows together, so that they keep their proportions.
+        moved = jnp.where(shared.retreat.growth < c.DIVERGENCE, wanted / cut, 0)
+        return moved, rows._replace(integral=integral / cut), shared._replace(strain=strain)
 
 
-def interval(feedback: Feedback) -> Array:
-    """The steps from one of a row's observations to the next: 1, unless it is indexed or at times absent."""
-    return jnp.maximum(ratio(feedback.steps.astype(float), feedback.observations.astype(float)), 1)
-
-
-def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus) -> tuple[Row, Shared]:
+def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus, steps: Array) -> tuple[Row, Shared]:
     """Take the violations and the loss into the running statistics, with outliers cut down to size."""
     old: Shared = feedback.shared
     updates, visits = plus(old.updates, 1), feedback.updates.astype(float) + 1
-    age, usual = updates.astype(float), old.course.span
-    rows = rows._replace(
-        **{
-            name: jnp.where(visits == 1, feedback.violation, getattr(rows, name))
-            for name in ("last", "level", "lagged")
-        }
-    )
-    # Outliers that recur widen the span until they fit. What a divergence leaves behind must not.
-    violation = within(feedback.violation, jnp.where(old.retreat.limit > 0, 2, c.OUTLIER) * usual)
-    new = rows.add(violation, jnp.maximum(rate_over(interval(feedback).clip(max=c.LONGEST_STEP), c.FAST), 1 / visits))
-    course = old.course.add(rows, new, focus, age)
-    # A span that an old outlier has left would hold the ceiling down.
-    course = course._replace(
-        span=jnp.minimum(course.span, jnp.where(old.strain > 1, 3 * c.OUTLIER * course.size, jnp.inf))
-    )
-    loss = old.loss.add(feedback.loss, age, unpushed=updates <= UNPUSHED)
-    outward = focus.mean(jnp.where(rows.integral < 0, -feedback.violation, feedback.violation))
-    retreat = old.retreat.add(outward, usual, focus.rms(rows.integral), focus.engaged, age)
+    age, height = updates.astype(float), focus.rms(multiplier)
+    first = {
+        name: jnp.where(visits == 1, feedback.violation, getattr(rows, name)) for name in ("last", "level", "lagged")
+    }
+    rows, outlier = rows._replace(**first), jnp.where(old.retreat.limit > 0, c.WARY, c.OUTLIER)
+    stands_for = steps.clip(max=c.LONGEST_STEP)
+    rate = stands_for * c.FAST / (1 - c.FAST + stands_for * c.FAST)  # For the same lag, in steps.
+    new = rows.add(within(feedback.violation, outlier * old.course.span), jnp.maximum(rate, 1 / visits))
+    course, loss = old.course.add(rows, new, focus, age), old.loss.add(feedback.loss, outlier, age)
+    # Outliers that recur widen the span until they fit. But a span that an old one left would hold the ceiling down.
+    course = course._replace(span=within(course.span, jnp.where(old.strain > 1, 3 * c.OUTLIER * course.size, 0)))
+    against = focus.mean(ratio(multiplier, height) * feedback.violation)
+    retreat = old.retreat.add(against, old.course.span, height, focus.engaged, age)
 
-    height = focus.rms(multiplier)
-    # Only a λ that the user has set is its integral and nothing more.
+    # A λ that the user has set is its integral and nothing more.
     prior = jnp.maximum(old.prior, focus.rms(jnp.where(multiplier == rows.integral, multiplier, 0)))
-    # A λ that holds the bound is a unit too, and the only one left once an exact loss has stopped moving.
-    prior = jnp.where(
-        focus.engaged & ((height < prior) | (course.lasting < c.HELD)), toward(prior, height, c.SLOW), prior
-    )
-    blind = (loss.telling == 0) & (old.gradients.unit == 0) & (updates >= UNPUSHED)
-    guess = brakes.searched(prior, height, course, focus.rms(feedback.bound), focus.rms(new.last - rows.last) > 0)
-    prior = jnp.where(blind, guess, prior)
+    prior = units.learnt(prior, height, course, focus)
+    young = focus.engaged & (age <= c.YOUNG)
+    guess = units.searched(prior, height, course, focus.rms(new.last), focus.rms(feedback.bound), young)
+    prior = jnp.where((loss.telling == 0) & (old.gradients.unit == 0) & (age >= c.UNPUSHED), guess, prior)
     return new, old._replace(updates=updates, course=course, loss=loss, retreat=retreat, prior=prior)
 
 
-def scale_of(rows: Row, course: Course, allowed: brakes.Allowance, focus: Focus, equality: bool) -> Array:
+def reach_of(rows: Row, course: Course, allowed: units.Allowance, focus: Focus, equality: bool) -> Array:
     """How far a typical violation may move λ: by its own size, or while the violation lasts, by what is of use."""
     outside = ramp(3 * ratio(focus.mean(abs(rows.level) if equality else rows.level), course.scale))
-    least = toward(allowed.unit, allowed.useful / c.SHARE, outside) * jnp.maximum(course.lasting, c.IDLE)
-    own = focus.rms(rows.integral)
-    return jnp.maximum(least, own / jnp.maximum(2 * course.lasting**2 * ratio(own, allowed.ceiling), 1))
+    # Inside the bound, noise alone must not switch λ on.
+    lasting = course.lasting * toward(allowed.unit * course.signal**2, allowed.useful / c.SHARE, outside)
+    return jnp.maximum(focus.rms(rows.integral), c.IDLE * allowed.unit + lasting)
 
 
-def with_gain(shared: Shared, scale: Array, focus: Focus, steps: Array) -> Shared:
-    """The greatest gain that the scale allows, unless the loop has been seen to ring at it."""
-    damped = brakes.damped(
-        shared.stiffness, shared.course, scale, focus.rows, shared.updates.astype(float) / jnp.maximum(steps, 1)
-    )
-    # A row shows what a gain has done only at its next visit, so the gain may rise no faster than visits come.
-    damped = jnp.maximum(damped, toward(shared.stiffness, damped, 1 / jnp.maximum(steps, 1)))
-    stiffness = jnp.where(focus.engaged, damped, shared.stiffness * (1 - c.LONG))
-    gain = ratio(jnp.sign(scale), jnp.maximum(stiffness, brakes.least_stiffness(shared.course, scale)))
-    return shared._replace(gain=gain, stiffness=stiffness)
-
-
-def holding_multiplier(
-    rows: Row, shared: Shared, chord: Array, allowed: brakes.Allowance, focus: Focus, feedback: Feedback
-) -> Array:
-    """The λ that would keep a slack v from rising. Values alone can only go by how fast it rises."""
-    rising = ramp(c.LEAD * ratio(focus.mean(rows.level - rows.lagged), shared.course.span))
-    by_values = c.HOLD * allowed.unit * rising * ramp(feedback.shared.course.coherence)
-    by_gradients = jnp.maximum(shared.gradients.opposition, 0) * shared.gradients.unit
-    # At a constraint's own minimum, as a KL's at the start, the gradients' ratio is boundless. The chord is not.
-    return jnp.where(shared.gradients.unit > 0, jnp.minimum(by_gradients, c.HOLD * chord), by_values)
-
-
-def control(rows: Row, gain: Array, feedback: Feedback, focus: Focus, scale: Array, hold: Array) -> tuple[Array, Array]:
+def control(
+    rows: Row, shared: Shared, holding: Array, feedback: Feedback, focus: Focus, steps: Array
+) -> tuple[Array, Array]:
     """λ and its integral part. What weighs v is from before it was seen, so that skewed noise adds no bias."""
     before: Shared = feedback.shared
-    typical = focus.rms(rows.integral)
-    share = 1 if feedback.equality else jnp.where(typical > 0, ramp(c.NEWCOMER + ratio(rows.integral, typical)), 1)
-    steps = interval(feedback)
     pace = steps.clip(max=c.LONGEST_STEP) * (1 + c.HURRY * before.course.lasting**2) / c.INTEGRAL_TIME
-    step = jnp.minimum(before.gain * pace, ratio(scale / 2, focus.rms(rows.last)))
-    integral = feedback.clip(rows.integral + share * step * (rows.last + rows.level - rows.lagged))
-    ahead = c.LEAD / steps * before.course.smooth * rows.trend
-    proportional = share * gain * (toward(rows.level, rows.last, ramp(before.course.coherence)) + ahead)
-    if not feedback.equality:  # Up to what the proportional term cancels, so that a slack row's λ stays 0.
-        integral = jnp.maximum(integral, jnp.minimum(jnp.where(focus.chosen, share * hold, 0), -proportional))
+    step, gain = before.damping.gain * pace * rows.last, shared.damping.gain
+    if feedback.equality:  # The penalty brings this up to the present v, so there is no lag to lead.
+        return feedback.clip(rows.integral + step + gain * rows.last), feedback.clip(rows.integral + step)
+    typical, signal = focus.rms(rows.integral), before.course.signal
+    share = jnp.where(typical > 0, ramp(c.NEWCOMER + ratio(rows.integral, typical)), 1)
+    lead = jnp.minimum(c.LEAD / steps, c.FORESIGHT * ratio(shared.course.size, shared.course.stride))
+    proportional = share * gain * toward(rows.level, rows.last + lead * rows.trend, signal)
+    # A slack row waits at the holding λ, up to what the proportional term cancels, so that its own λ stays 0.
+    waiting = jnp.minimum(jnp.where(focus.chosen, share * holding, 0), -proportional)
+    integral = jnp.maximum(feedback.clip(rows.integral + share * step), waiting)
     return feedback.clip(integral + proportional), integral
-
-
-def restrain(
-    wanted: Array, integral: Array, shared: Shared, allowed: brakes.Allowance, focus: Focus
-) -> tuple[Array, Array, Shared]:
-    """Scale all rows down together: to the ceiling as far as the violation lasts, and to the retreat's limit."""
-    height = jnp.maximum(focus.rms(wanted), focus.rms(integral))
-    strain = jnp.maximum(shared.course.lasting**2 * ratio(height, allowed.ceiling), ratio(height, shared.retreat.limit))
-    cut = jnp.maximum(strain, 1)
-    multiplier = jnp.where(shared.retreat.growth < c.DIVERGENCE, wanted / cut, 0)
-    return multiplier, integral / cut, shared._replace(strain=strain)
 
 
 def auto(*, update_examples: int = 1, max_multiplier: float | None = None) -> Method:
@@ -192,7 +153,8 @@ def auto(*, update_examples: int = 1, max_multiplier: float | None = None) -> Me
     moves. Either way the units of the loss and of the constraint do not matter, nor does an offset in the loss.
     With neither it has to search, and may overshoot.
 
-    The elements of one state share a gain, so they should be in the same units.
+    For an equality the penalty also has a quadratic term, as in an augmented Lagrangian. The elements of one state
+    share a gain, so they should be in the same units.
 
     Args:
         update_examples: Examples per window. It does best when it updates at every step of the optimizer.

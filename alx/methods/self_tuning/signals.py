@@ -5,22 +5,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from alx._numerics import greatest, ratio, running_rms
+from alx._numerics import greatest, ramp, ratio, running_rms, toward
 from alx.methods.protocol import Reading
 from alx.methods.self_tuning import constants as c
 
 
-def toward(mean: Array, sample: Array, rate: Array | float) -> Array:
-    return mean + rate * (sample - mean)
-
-
-def ramp(x: Array) -> Array:
-    return jnp.clip(x, 0, 1)
-
-
-def rate_over(steps: Array, per_step: float) -> Array:
-    """The rate that gives a running mean the same lag when it is updated once in `steps`."""
-    return steps * per_step / (1 - per_step + steps * per_step)
+def within(x: Array, limit: Array) -> Array:
+    """`x`, cut down to ±`limit`. A limit of 0 has nothing behind it yet, and cuts nothing."""
+    return jnp.where(limit > 0, jnp.clip(x, -limit, limit), x)
 
 
 class Focus(NamedTuple):
@@ -71,32 +63,43 @@ class Row(NamedTuple):
         return Row(self.integral, violation, trend, level, toward(self.lagged, level, rate))
 
 
+class Range(NamedTuple):
+    """The mean and the standard deviation of a series, over a long time."""
+
+    mean: Array
+    spread: Array
+
+    def add(self, sample: Array, age: Array) -> "Range":
+        rate, deviation = jnp.maximum(c.LONG, 1 / age), sample - self.mean
+        return Range(self.mean + rate * deviation, running_rms(self.spread, jnp.sqrt(1 - rate) * deviation, rate))
+
+
 class Course(NamedTuple):
     """How the violations in focus behave together.
 
     Attributes:
-        size: Their recent RMS.
+        range: Of their RMS at each step.
         span: Their RMS over a long time.
-        noise: The RMS of the part that comes and goes within a step, over as long.
+        size: Their recent RMS.
+        stride: The recent RMS of their changes.
+        echo: The recent RMS of what they were about ten steps ago.
+        noise: The RMS of the part that comes and goes within a step, over a long time.
         agreement: Their correlation, just now, with what they were about ten steps ago.
-        persistence: Its running mean: 1 if they keep their sign, and 0 if they are noise or swing.
-        coherence: Their correlation with the step before: the share of them that is not noise.
-        steadiness: How far their changes keep one direction.
-        fall: The share by which they shrink each step.
+        swing: How far that is negative, with the past taken at its own size. It is about 1 while they ring.
+        persistence: The running mean of `agreement`: 1 if they keep their sign, and 0 if they are noise or ring.
         behind: By how many factors e they are behind schedule.
-        calm: The logarithm of how far their noise is discounted. It rises for as long as they show no bias.
     """
 
-    size: Array
+    range: Range
     span: Array
+    size: Array
+    stride: Array
+    echo: Array
     noise: Array
     agreement: Array
+    swing: Array
     persistence: Array
-    coherence: Array
-    steadiness: Array
-    fall: Array
     behind: Array
-    calm: Array
 
     @property
     def scale(self) -> Array:
@@ -107,88 +110,81 @@ class Course(NamedTuple):
         return ramp(self.persistence)
 
     @property
+    def signal(self) -> Array:
+        """The share of their mean square that is not noise."""
+        return ramp(1 - ratio(self.noise, self.size) ** 2)
+
+    @property
     def smooth(self) -> Array:
-        """Between rare events v changes steadily too, but they show in the noise."""
-        return ramp(2 * self.steadiness) * ramp(1 - ratio(self.noise, self.span) ** 2)
+        """Likewise of their changes, in which noise counts twice."""
+        return ramp(1 - 2 * ratio(self.noise, self.stride) ** 2)
 
     def add(self, old: Row, new: Row, focus: Focus, age: Array) -> "Course":
-        change, now = new.last - old.last, focus.rms(new.last)
-        size = running_rms(self.size, now, jnp.maximum(c.FAST, 1 / age))
+        change, now, fast = new.last - old.last, focus.rms(new.last), jnp.maximum(c.FAST, 1 / age)
+        size, echo = running_rms(self.size, now, fast), running_rms(self.echo, focus.rms(old.lagged), fast)
         # Noise is a change that takes back the one before. A jump or a drift is none, however great.
-        taken_back = -focus.product(change, old.trend, size) / c.QUICK
-        credible = 2 * ratio(jnp.maximum(now, focus.rms(old.last)), size)
-        taken_back = jnp.clip(taken_back, 0, credible**2)
-        noise = running_rms(self.noise, size * jnp.sqrt(taken_back), jnp.maximum(c.LONG, 5 / (age + 4)))
+        taken_back = size * jnp.sqrt(jnp.maximum(-focus.product(change, old.trend, size) / c.QUICK, 0))
+        taken_back = jnp.minimum(taken_back, 2 * jnp.maximum(now, focus.rms(old.last)))
+        noise = running_rms(self.noise, taken_back, jnp.maximum(c.LONG, 5 / (age + 4)))  # A fifth of the run.
         scale = jnp.maximum(size, noise)
-        agreement = jnp.clip(focus.product(new.last, old.lagged, scale), -1, 1)
-        alignment = focus.mean(ratio(change, focus.rms(change)) * ratio(old.trend, focus.rms(old.trend)))
-        # Not for the memory of a burst of ringing, which would leave an exact run too little gain to converge.
-        calming = c.CALM * ramp(c.CALMING_TIME / age) * ratio(size, scale)
-        course = Course(
-            size=size,
+        agreement = focus.product(new.last, old.lagged, scale)
+        persistence = toward(self.persistence, agreement.clip(-1, 1), jnp.maximum(c.SLOW, 1 / age))
+        fall = focus.product(new.lagged - new.level, new.level, scale) * (c.FAST / (1 - c.FAST))
+        behind = jnp.clip(self.behind + ramp(persistence) * (1 / c.SCHEDULE - fall), 0, c.MOST_BEHIND)
+        return Course(
+            range=self.range.add(now, age),
             span=running_rms(self.span, now, jnp.maximum(c.LONG, 1 / age)),
+            size=size,
+            stride=running_rms(self.stride, focus.rms(change), fast),
+            echo=echo,
             noise=noise,
-            agreement=agreement,
-            persistence=toward(self.persistence, agreement, jnp.maximum(c.SLOW, 1 / age)),
-            coherence=toward(self.coherence, focus.product(new.last, old.last, scale), c.FAST),
-            steadiness=toward(self.steadiness, alignment, c.FAST),
-            fall=focus.product(new.lagged - new.level, new.level, scale) * (c.FAST / (1 - c.FAST)),
-            behind=self.behind,
-            calm=jnp.clip(
-                self.calm + calming - c.DAMPING * self.persistence,
-                0,
-                jnp.log(c.NOISE_MARGIN),
-            ),
+            agreement=agreement.clip(-1, 1),
+            swing=jnp.maximum(-agreement * ratio(scale, jnp.maximum(echo, noise)), 0),
+            persistence=persistence,
+            # A violation that comes up in mid-run starts one behind: the model has had its time to adapt.
+            behind=jnp.where(focus.engaged, behind, 1),
         )
-        # A violation that comes up in mid-run starts one behind: the model has had its time to adapt.
-        late = course.lasting * (1 / c.SCHEDULE - course.fall) + (1 - course.lasting) ** 4 * c.SLOW * (1 - self.behind)
-        return course._replace(behind=jnp.where(focus.engaged, jnp.clip(self.behind + late, 0, c.MOST_BEHIND), 1))
 
 
 class Loss(NamedTuple):
     """How the loss moves. Only differences of it are used, so an offset changes nothing.
 
     Attributes:
+        range: Of the losses.
         first: The first loss. The rest are measured from it.
         last: The latest.
         trend: Its recent change from one update to the next.
-        steadiness: How far its changes keep one direction.
-        mean: Its mean over a long time.
-        spread: Its standard deviation over as long.
+        steadiness: How far its changes keep one direction, beyond what those of noise may.
         telling: 1 once it has moved of its own accord, rather than as λ pushed it, and 0 until then.
     """
 
+    range: Range
     first: Array
     last: Array
     trend: Array
     steadiness: Array
-    mean: Array
-    spread: Array
     telling: Array
 
     @property
     def smooth(self) -> Array:
-        return ramp(2 * self.steadiness - 0.25)  # Under noise, steadiness is −0.25 ± 0.25.
+        return ramp(self.steadiness / (c.SMOOTHNESS[1] - c.SMOOTHNESS[0]))
 
-    def add(self, loss: Array, age: Array, unpushed: Array) -> "Loss":
-        first, rate = jnp.where(age == 1, loss, self.first), jnp.maximum(c.LONG, 1 / age)
-        deviation = within(loss - first - self.mean, c.OUTLIER * self.spread)
-        spread = running_rms(self.spread, jnp.sqrt(1 - rate) * deviation, rate)
-        change = self.mean + deviation - self.last
+    def add(self, loss: Array, outlier: Array, age: Array) -> "Loss":
+        first, (mean, spread) = jnp.where(age == 1, loss, self.first), self.range
+        deviation = within(loss - first - mean, outlier * spread)
+        last = mean + deviation
+        seen, turn = self.range.add(last, age), jnp.sign(last - self.last) * jnp.sign(self.trend)
+        # A loss at rest says nothing of its noise. Nor does one in its first plunge, which hides that.
+        counts = (turn != 0) & (deviation > -seen.spread)
+        moved = (seen.spread > 0) & ((age <= c.UNPUSHED) | (deviation < -2 * seen.spread))
         return Loss(
+            range=seen,
             first=first,
-            last=self.mean + deviation,
-            trend=toward(self.trend, change, c.FAST),
-            steadiness=toward(self.steadiness, jnp.sign(change) * jnp.sign(self.trend), c.FAST),
-            mean=self.mean + rate * deviation,
-            spread=spread,
-            telling=jnp.where((spread > 0) & (unpushed | (deviation < -2 * spread)), 1, self.telling),
+            last=last,
+            trend=toward(self.trend, last - self.last, c.QUICK),
+            steadiness=toward(self.steadiness, turn - c.SMOOTHNESS[0], jnp.where(counts, c.SLOW, 0)),
+            telling=jnp.where(moved, 1, self.telling),
         )
-
-
-def within(x: Array, limit: Array) -> Array:
-    """`x`, cut down to ±`limit`. A limit of 0 has nothing behind it yet, and cuts nothing."""
-    return jnp.where(limit > 0, jnp.clip(x, -limit, limit), x)
 
 
 class Gradients(NamedTuple):

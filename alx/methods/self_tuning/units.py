@@ -1,0 +1,66 @@
+"""How large λ has reason to be: by the gradients if they have been read, else by the values, else by a search."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from alx._numerics import ramp, ratio, toward
+from alx.methods.self_tuning import constants as c
+from alx.methods.self_tuning.signals import Course, Focus, Gradients, Loss
+
+
+class Allowance(NamedTuple):
+    """Four sizes of λ.
+
+    Attributes:
+        unit: The λ at which the penalty's gradient is as large as the loss's.
+        useful: The most that the optimizer can make use of.
+        ceiling: The most that is allowed while the violation lasts.
+        holding: The λ that would keep a slack v from rising.
+    """
+
+    unit: Array
+    useful: Array
+    ceiling: Array
+    holding: Array
+
+
+def chord_of(course: Course, loss: Loss, focus: Focus) -> Array:
+    """The unit by values: how far the loss has moved, over the size of v, or if it is smooth, over how far v has."""
+    moved = jnp.where(course.range.spread > 0, ramp(ratio(course.range.spread, course.span)), 1)
+    return c.CHORD * ratio(loss.range.spread, course.span * moved ** (loss.smooth**2)) / focus.rows
+
+
+def allowance(course: Course, loss: Loss, gradients: Gradients, prior: Array, focus: Focus, rise: Array) -> Allowance:
+    """`rise` is how far v's level is above that of a few steps ago."""
+    read, chord = gradients.unit > 0, chord_of(course, loss, focus)
+    unit = jnp.maximum(jnp.where(read, gradients.unit, chord), prior)
+    opposition = jnp.where(read, jnp.maximum(gradients.opposition, 0), c.UNSEEN_OPPOSITION)
+    doubt = 1 - course.smooth * (1 - loss.smooth)
+    trust = jnp.where(read | (loss.trend > 0), loss.smooth * opposition, 0)
+    units = opposition**2 + c.MARGIN + c.CATCH_UP * course.behind + c.DOUBT * doubt + c.TRUST * trust
+    # A gradient that is mostly noise seems larger than it is, and its unit smaller. The chord does not.
+    by_gradients = jnp.maximum(unit, chord * (1 - course.smooth))
+    # The chord is no more than a guess, and understates the price more and more as the violation shrinks.
+    by_values = unit * c.CHORD * jnp.sqrt(jnp.maximum(ratio(course.span, course.scale), 1))
+    ceiling = jnp.maximum(units * jnp.where(read, by_gradients, by_values), prior)
+    # At a constraint's own minimum, as a KL's at the start, the gradients' ratio is boundless. The chord is not.
+    by_gradients = jnp.minimum(opposition * gradients.unit, c.HOLD * chord)
+    by_values = c.HOLD * unit * course.signal * ramp(c.LEAD * ratio(rise - course.noise / 2, course.span))
+    return Allowance(unit, units * unit, ceiling, jnp.where(read, by_gradients, by_values))
+
+
+def learnt(prior: Array, height: Array, course: Course, focus: Focus) -> Array:
+    """A λ that holds the bound is a unit too, and the only one left once an exact loss has stopped moving."""
+    follows = focus.engaged & ((height < prior) | (course.lasting < c.HELD))
+    return jnp.where(follows, toward(prior, height, c.SLOW), prior)
+
+
+def searched(prior: Array, height: Array, course: Course, now: Array, bound: Array, young: Array) -> Array:
+    """The next guess at λ's unit, when there is nothing to measure it by. `now` is the present size of v."""
+    goes_on = (course.behind > 0) & (prior * course.span < jnp.where(course.stride > 0, c.LAST_GUESS, 1))
+    race = jnp.maximum(ratio(now, jnp.maximum(course.size, c.RACING * course.span)), 1) ** course.smooth
+    guess = prior * jnp.where(young, race, 1) + jnp.where(goes_on, c.SEARCH, 0) * jnp.maximum(height - prior, 0)
+    # A start on the boundary shows only rounding error, which is no guide to the violation's scale.
+    return jnp.maximum(guess, ratio(c.FIRST_GUESS, jnp.maximum(course.span, bound / 10)))

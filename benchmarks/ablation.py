@@ -13,36 +13,41 @@ import numpy as np
 
 from alx.methods.self_tuning import constants
 from benchmarks import hazards, problems, tuning
-from benchmarks.jobs import design, scoring, training
+from benchmarks.jobs import design, further, scoring, training
 
 NEVER = 1e30
 # Each constant, with the value at which its clause does nothing.
 OFF = {
     "HURRY": 0,
     "LEAD": 0,
+    "FORESIGHT": NEVER,
     "HOLD": 0,
     "NEWCOMER": 1,
+    "LEAP": 0,
+    "NEAR": NEVER,
     "SHARE": NEVER,
     "IDLE": 0,
-    "CALM": 0,
-    "DAMPING": 1 / NEVER,
-    "CHANCE": 0,
-    "PROMPT": 0,
-    "GONE": 0,
-    "SLAM": NEVER,
+    "JOLT": 0,
+    "CALMING": NEVER,
+    "RECOVERY": 0,
+    "DAMPING": 0,
+    "CREEP": 1,
     "MARGIN": 1e6,
     "DOUBT": 0,
     "TRUST": 0,
     "CATCH_UP": 0,
     "MOST_BEHIND": NEVER,
-    "VANISHING": NEVER,
     "HELD": 0,
+    "UNMET": 1,
+    "VANISHING": NEVER,
     "UNSEEN_OPPOSITION": 0,
     "OUTLIER": 1e15,
+    "WARY": constants.OUTLIER,
     "DIVERGENCE": NEVER,
     "YOUNG": 0,
     "URGENT_GAP": constants.LONGEST_GAP,
     "SEARCH": 0,
+    "RACING": NEVER,
     "LAST_GUESS": 1e15,
 }
 PATHS = {"gradients": training.with_gradients, "values": training.with_values_only, "no loss": tuning.with_no_loss}
@@ -109,13 +114,13 @@ def trials(seeds):
         yield from ((name, path, trial) for name, trial in hazard_trials(path).items())
         yield from ((name, path, problem_trial(name, path)) for name in MANY_ROWS)
     for path in ("gradients", "values"):
-        yield from ((name, path, job_trial(name, path, seeds)) for name in design.JOBS)
-    yield from ((name, "gradients", job_trial(name, "gradients", 1)) for name in design.CONVEX)
+        yield from ((name, path, job_trial(name, path, seeds)) for name in design.JOBS | further.JOBS)
+        yield from ((name, path, job_trial(name, path, 1)) for name in design.CONVEX)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=1)
     args = parser.parse_args()
     passes, changes, runs = collections.Counter(), collections.defaultdict(list), 0
     for name, path, trial in trials(args.seeds):

@@ -29,6 +29,16 @@ def value_of(term):
     return term.value if isinstance(term, alx.Measurement) else term
 
 
+def on_all(terms, batch):
+    """An `evaluate` whose quality is the loss on one large batch."""
+
+    def evaluate(params):
+        loss, values = terms(params, batch)
+        return value_of(loss), {name: value_of(value) for name, value in values.items()}
+
+    return evaluate
+
+
 def differentiable(term):
     """The term's value, with its surrogate's gradient."""
     if not isinstance(term, alx.Measurement):

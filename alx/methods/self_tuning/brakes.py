@@ -23,14 +23,17 @@ class Damping(NamedTuple):
     calm: Array
     stiffness: Array
 
-    def add(self, course: Course, reach: Array, engaged: Array, steps: Array) -> "Damping":
+    def add(self, course: Course, reach: Array, engaged: Array, steps: Array, age: Array) -> "Damping":
         """At its greatest, the gain lets a typical v move λ by `reach`."""
-        calm = jnp.maximum((1 + self.calm) * (1 - c.ADAPTATION * course.agreement) + 1 / c.CALMING - 1, 0)
+        calm = (1 + self.calm) * (1 - c.RECOVERY * course.agreement) + 1 / c.CALMING - 1
+        calm = calm.clip(0, age / c.INTEGRAL_TIME)  # The integral cannot average over more than the run.
         typical = jnp.maximum(jnp.maximum(course.size, c.JOLT * course.stride), (1 + calm) * course.noise)
         least = ratio(typical, reach)
-        rings = c.ADAPTATION * course.swing * course.signal
+        rings = (
+            c.DAMPING * jnp.maximum(course.swing - course.lasting, 0) * course.signal
+        )  # A slow swing needs more gain.
         # A row shows what a gain has done only at its next visit, so the gain may rise no faster than visits come.
-        persists = c.ADAPTATION * ramp(course.agreement) * ratio(course.scale, course.span).clip(c.CREEP, 1) / steps
+        persists = c.RECOVERY * ramp(course.agreement) * ratio(course.scale, course.span).clip(c.CREEP, 1) / steps
         adapted = (self.stiffness + rings * (self.stiffness + least)) * (1 - persists)
         stiffness = jnp.where(engaged, adapted, self.stiffness * (1 - c.LONG))
         return Damping(ratio(jnp.sign(reach), least + stiffness), calm, stiffness)

@@ -20,11 +20,13 @@ LONGEST_STEP = 2  # A visit to an indexed row stands for at most this many. With
 LEAP = 5  # An equality's term in the present v ignores a change of this many usual ones. No step made that.
 
 # The gain.
+NEAR = 3  # Within this fraction of its usual size, v counts as near the bound.
 SHARE = 3  # Outside the bound, the proportional term alone takes λ to this fraction of its ceiling.
 IDLE = 0.05  # The share of the unit that is kept while v has no sign, so that a λ of 0 can still rise.
 JOLT = 1.5  # One step's change in v moves λ by its own size over this, at most. More would drown the loss under Adam.
 CALMING = 200  # Under noise alone the gain falls as 1 / (1 + t / this), so that λ averages ever more batches.
-ADAPTATION = 0.1  # The gain rises by up to this much a step while v persists, and falls as fast while it rings.
+RECOVERY = 0.1  # The gain rises by up to this much a step while v persists,
+DAMPING = 0.2  # and falls twice as fast while it rings, since ringing grows by itself.
 CREEP = 0.05  # It rises slower for a violation that is mostly gone, lest that set off ringing, down to this share.
 
 # The ceiling on λ, in units of the λ at which the penalty's gradient is as large as the loss's.

@@ -82,7 +82,9 @@ class Auto(Method):
         course, rise = shared.course, focus.mean(rows.level - rows.lagged)
         allowed = units.allowance(course, shared.loss, shared.gradients, shared.prior, focus, rise)
         reach = reach_of(rows, course, allowed, focus, feedback.equality)
-        damping = shared.damping.add(course, reach, focus.engaged, jnp.maximum(focus.mean(steps), 1))
+        damping = shared.damping.add(
+            course, reach, focus.engaged, jnp.maximum(focus.mean(steps), 1), shared.updates.astype(float)
+        )
         shared = shared._replace(damping=damping)
         wanted, integral = control(rows, shared, allowed.holding, feedback, focus, steps)
         strain = strain_of(jnp.maximum(focus.rms(wanted), focus.rms(integral)), allowed.ceiling, course, shared.retreat)
@@ -103,7 +105,10 @@ def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus, steps
     stands_for = steps.clip(max=c.LONGEST_STEP)
     rate = stands_for * c.FAST / (1 - c.FAST + stands_for * c.FAST)  # For the same lag, in steps.
     new = rows.add(within(feedback.violation, outlier * old.course.span), jnp.maximum(rate, 1 / visits))
-    course, loss = old.course.add(rows, new, focus, age), old.loss.add(feedback.loss, outlier, age)
+    # A row with no λ is in focus only for being outside just now. That is no swing from its past.
+    is_new = (multiplier == 0) & (new.last > 0) & (not feedback.equality)
+    past = jnp.where(is_new, jnp.maximum(rows.lagged, 0), rows.lagged)
+    course, loss = old.course.add(rows, new, past, focus, age), old.loss.add(feedback.loss, outlier, age)
     # Outliers that recur widen the span until they fit. But a span that an old one left would hold the ceiling down.
     course = course._replace(span=within(course.span, jnp.where(old.strain > 1, 3 * c.OUTLIER * course.size, 0)))
     against = focus.mean(ratio(multiplier, height) * feedback.violation)
@@ -120,9 +125,10 @@ def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus, steps
 
 def reach_of(rows: Row, course: Course, allowed: units.Allowance, focus: Focus, equality: bool) -> Array:
     """How far a typical violation may move λ: by its own size, or while the violation lasts, by what is of use."""
-    outside = ramp(3 * ratio(focus.mean(abs(rows.level) if equality else rows.level), course.scale))
-    # Inside the bound, noise alone must not switch λ on.
-    lasting = course.lasting * toward(allowed.unit * course.signal**2, allowed.useful / c.SHARE, outside)
+    outside = ramp(c.NEAR * ratio(focus.mean(abs(rows.level) if equality else rows.level), course.scale))
+    # Inside the bound, neither noise nor a small swing must switch λ on. It would hold v inside for good.
+    inside = allowed.unit * course.signal**2 * ramp(c.NEAR * ratio(course.size, course.span))
+    lasting = course.lasting * toward(inside, allowed.useful / c.SHARE, outside)
     return jnp.maximum(focus.rms(rows.integral), c.IDLE * allowed.unit + lasting)
 
 

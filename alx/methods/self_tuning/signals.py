@@ -119,15 +119,15 @@ class Course(NamedTuple):
         """Likewise of their changes, in which noise counts twice."""
         return ramp(1 - 2 * ratio(self.noise, self.stride) ** 2)
 
-    def add(self, old: Row, new: Row, focus: Focus, age: Array) -> "Course":
+    def add(self, old: Row, new: Row, past: Array, focus: Focus, age: Array) -> "Course":
         change, now, fast = new.last - old.last, focus.rms(new.last), jnp.maximum(c.FAST, 1 / age)
-        size, echo = running_rms(self.size, now, fast), running_rms(self.echo, focus.rms(old.lagged), fast)
+        size, echo = running_rms(self.size, now, fast), running_rms(self.echo, focus.rms(past), fast)
         # Noise is a change that takes back the one before. A jump or a drift is none, however great.
         taken_back = size * jnp.sqrt(jnp.maximum(-focus.product(change, old.trend, size) / c.QUICK, 0))
         taken_back = jnp.minimum(taken_back, 2 * jnp.maximum(now, focus.rms(old.last)))
         noise = running_rms(self.noise, taken_back, jnp.maximum(c.LONG, 5 / (age + 4)))  # A fifth of the run.
         scale = jnp.maximum(size, noise)
-        agreement = focus.product(new.last, old.lagged, scale)
+        agreement = focus.product(new.last, past, scale)
         persistence = toward(self.persistence, agreement.clip(-1, 1), jnp.maximum(c.SLOW, 1 / age))
         fall = focus.product(new.lagged - new.level, new.level, scale) * (c.FAST / (1 - c.FAST))
         behind = jnp.clip(self.behind + ramp(persistence) * (1 / c.SCHEDULE - fall), 0, c.MOST_BEHIND)

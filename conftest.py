@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import alx
+from alx.multipliers import fusing
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -47,6 +48,15 @@ optax.MultiSteps.update = lenient(optax.MultiSteps.update)
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(alx=alx, jax=jax, jnp=jnp, optax=optax)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _as_on_one_device(request):
+    """Most users have one device, where small updates are fused. The tests of scale-out take the other way."""
+    with pytest.MonkeyPatch.context() as patch:
+        if jax.default_backend() == "cpu" and request.path.name != "test_scale_out.py":
+            patch.setattr(fusing, "is_one_cpu", lambda: True)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,5 +1,7 @@
 """Arithmetic that stays finite."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -30,7 +32,7 @@ def ramp(x: Array) -> Array:
     return jnp.clip(x, 0, 1)
 
 
-def toward(mean: Array, sample: Array, rate: Array | float) -> Array:
+def toward(mean: Array | float, sample: Array | float, rate: Any) -> Array:
     return mean + rate * (sample - mean)  # A constant stays exactly itself.
 
 

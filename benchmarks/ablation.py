@@ -20,6 +20,7 @@ NEVER = 1e30
 OFF = {
     "HURRY": 0,
     "LEAD": 0,
+    "ROUGH_LEAD": constants.LEAD,
     "FORESIGHT": NEVER,
     "HOLD": 0,
     "NEWCOMER": 1,
@@ -45,7 +46,6 @@ OFF = {
     "WARY": constants.OUTLIER,
     "DIVERGENCE": NEVER,
     "YOUNG": 0,
-    "URGENT_GAP": constants.LONGEST_GAP,
     "SEARCH": 0,
     "RACING": NEVER,
     "LAST_GUESS": 1e15,

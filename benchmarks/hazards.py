@@ -74,6 +74,10 @@ def converges(g, multiplier):
     return abs(g[-500:] - 1).max() < 1e-3 and abs(multiplier[-1] - 0.5) < 5e-3
 
 
+def stops_growing(g, multiplier):
+    return g[-1] < 0.1 and multiplier[-1000:].mean() < 1.2 * multiplier[3000:4000].mean()
+
+
 def noise(seed):
     return np.random.default_rng(seed)
 
@@ -87,8 +91,7 @@ PARETO -= PARETO.mean()  # Its variance is infinite, so a sample's mean is far f
 HAZARDS = {
     "plain, Adam": Hazard(Setting(), converges),
     "plain, SGD": Hazard(Setting(adam=False, rate=0.01), converges),
-    # As its gradients vanish Adam's steps grow, until the loop rings and the gain is cut. So there are short bursts.
-    "Adam at a constant rate": Hazard(Setting(rate=0.01), lambda g, _: np.quantile(abs(g[1000:] - 1), 0.9) < 0.02),
+    "Adam at a constant rate": Hazard(Setting(rate=0.01), converges),
     "a bound of 10⁶ for 1,000 steps": Hazard(Setting(shift=-1e6 * (STEP < 1000)), ends_at(1, 0.02)),
     "a first reading of 10⁶": Hazard(Setting(shift=1e6 * (STEP == 0)), ends_at(1, 0.01)),
     "five readings of 10⁶": Hazard(Setting(shift=1e6 * (abs(STEP - 1002) <= 2)), ends_at(1, 0.01)),
@@ -106,6 +109,18 @@ HAZARDS = {
     ),
     "infeasible and noisy, under SGD": Hazard(  # The least |w|² is 0, and the loss alone would make it 4.
         Setting(2 + GAUSSIAN / 2, 0.01, adam=False), lambda g, _: np.isfinite(g).all() and np.median(g[1000:]) < 0.2
+    ),
+    "the same, with more noise and a rate of 0.1": Hazard(
+        Setting(2 + 2 * GAUSSIAN, 0.1, adam=False), lambda g, _: np.isfinite(g).all() and np.median(g[1000:]) < 0.5
+    ),
+    "an impossible bound throughout": Hazard(Setting(shift=2.0), stops_growing),
+    "the same, under noise": Hazard(Setting(shift=1.3 + GAUSSIAN / 2), stops_growing),
+    "far inside after a start outside, under noise": Hazard(
+        Setting(0.03 * GAUSSIAN, start=3.0, pull=0.5), lambda g, _: abs(g[2000:].mean() - 0.25) < 0.005
+    ),
+    "a tight bound that is tightened late": Hazard(
+        Setting(shift=0.99 + 0.002 * (STEP >= 5000), rate=0.01, adam=False),
+        lambda g, _: abs(g[4000:5000] - 0.01).max() < 1e-4 and g[5000:].max() < 0.0101 and abs(g[-1] - 0.008) < 1e-4,
     ),
     "a rate of 0 for 500 steps": Hazard(Setting(rate=decaying(steps=1500, after=500), start=3.0), ends_at(1, 0.02)),
     "a far start": Hazard(Setting(start=10.0), lambda g, _: g.min() > 0.5 and abs(g[-1] - 1) < 0.01),

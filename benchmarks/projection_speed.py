@@ -3,7 +3,6 @@
 Run from the repository's root: python -m benchmarks.projection_speed [section ...]
 """
 
-import argparse
 import functools
 
 import flax.linen as nn
@@ -100,16 +99,5 @@ def manifolds():
         )
 
 
-def main():
-    sections = {f.__name__: f for f in (small, large, manifolds)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
-    args = parser.parse_args()
-    timing.pin_to_one_core()
-    print(timing.hardware())
-    for name in args.sections or sections:
-        sections[name]()
-
-
 if __name__ == "__main__":
-    main()
+    timing.main(__doc__, small, large, manifolds)

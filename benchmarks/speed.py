@@ -3,7 +3,6 @@
 Run from the repository's root: python -m benchmarks.speed [section ...]
 """
 
-import argparse
 import importlib.util
 
 import flax.linen as nn
@@ -111,6 +110,17 @@ class Job:
         duals = {f"output {i}": alx.at_most(0.05) for i in range(64)}
         return self.with_alx(duals, lambda values: dict(zip(duals, values, strict=True)))
 
+    def named_by_hand(self):
+        """One number for each name: what dispatch alone costs."""
+        return self.case(
+            {f"output {i}": jnp.zeros(()) for i in range(64)},
+            lambda multipliers, values: (jnp.stack(list(multipliers.values())) @ (values - 0.05), values - 0.05),
+            lambda multipliers, violations, _: {
+                name: jnp.maximum(multiplier + 0.01 * violation, 0)
+                for (name, multiplier), violation in zip(multipliers.items(), violations, strict=True)
+            },
+        )
+
 
 class Reads(Auto):
     """`auto`, told whether to read the gradients, so that each kind of step can be timed by itself."""
@@ -149,8 +159,8 @@ def small():
 def named():
     job = Job(MLP(160), (256, 96))
     job.by_hand()
-    cases = {"array of 64": job.array(), "64 named": job.named()}
-    compare("64 constraints on the MLP", cases, [("64 named", "array of 64")], 50, 60)
+    cases = {"array of 64": job.array(), "64 named": job.named(), "64 named by hand": job.named_by_hand()}
+    compare("64 constraints on the MLP", cases, [(name, "array of 64") for name in list(cases)[1:]], 30, 40)
 
 
 def large():
@@ -194,18 +204,5 @@ def cooper():
     adult_in_cooper.compare()
 
 
-def main():
-    sections = {f.__name__: f for f in (small, named, large, growth, indexed, cooper)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
-    parser.add_argument("--no-pin", action="store_true", help="use every core, as for a GPU")
-    args = parser.parse_args()
-    if not args.no_pin:
-        timing.pin_to_one_core()
-    print(timing.hardware())
-    for name in args.sections or sections:
-        sections[name]()
-
-
 if __name__ == "__main__":
-    main()
+    timing.main(__doc__, small, named, large, growth, indexed, cooper)

@@ -1,5 +1,6 @@
 """Timing whole jitted steps against each other, interleaved within one run."""
 
+import argparse
 import os
 import platform
 import re
@@ -67,3 +68,17 @@ def compare(title, cases, pairs, steps, rounds):
             row += f" {memory / cases[base].peak_memory:.2f}× ({memory / 2**20:,.0f} MiB) |"
         print(row, flush=True)
     return [np.median(times[name] / times[base]) for name, base in pairs]
+
+
+def main(description, *sections):
+    """Run the functions that the command line names."""
+    by_name = {section.__name__: section for section in sections}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(by_name)}; by default all")
+    parser.add_argument("--no-pin", action="store_true", help="use every core, as for a GPU")
+    args = parser.parse_args()
+    if not args.no_pin:
+        pin_to_one_core()
+    print(hardware())
+    for name in args.sections or by_name:
+        by_name[name]()

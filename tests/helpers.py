@@ -97,6 +97,12 @@ def toward(target):
     return lambda x: 0.5 * jnp.sum((x - jnp.asarray(target)) ** 2)
 
 
+def optimised(lowered):
+    """Compiled as it is for users. The other tests turn XLA's optimisations off, to compile faster."""
+    options = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+    return lowered.compile(options | ({"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}))
+
+
 @contextlib.contextmanager
 def x64():
     jax.config.update("jax_enable_x64", True)

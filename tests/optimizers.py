@@ -64,7 +64,8 @@ NOT_OPTIMIZERS = {
 
 
 def _adversary():
-    return optax.chain(contrib.normalize(), optax.sgd(1e-4))
+    """`contrib.normalize` would divide 0 by 0 once the run has converged to the last bit."""
+    return optax.chain(optax.normalize_by_update_norm(), optax.sgd(1e-4))
 
 
 def missing():

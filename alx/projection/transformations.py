@@ -121,8 +121,9 @@ def _transformation(
                     updates, new_state = inner.update(grads, inner_state, params, **extra_args)
                 return _typed_as((freeze(updates, movable), new_state), (nothing, inner_state))
 
-            # A branch lets the state change in place. Choosing afterwards would keep both states in memory.
-            return lax.cond(sound, run, lambda: (nothing, inner_state))
+            # A branch lets the state change in place, and the update take the gradient's place. Choosing afterwards
+            # would keep both of each in memory.
+            return lax.cond(sound, run, lambda: (grads, inner_state))
 
         with jax.default_matmul_precision("highest"):
             problem = problem_at(params, movable, equality, inequality, args, axis_name)

@@ -13,7 +13,7 @@ import pytest
 from jax.sharding import AxisType
 
 import alx
-from tests.helpers import MODES, close, mesh, on_replicas
+from tests.helpers import MODES, close, mesh, on_replicas, optimised
 from tests.integration import job
 
 
@@ -77,7 +77,7 @@ def test_the_compiled_projection_gathers_no_parameters(kind, constraints):
     expected = jax.jit(tx.update)(np.cos(50 * w), tx.init(w), w)[0]
     with jax.set_mesh(mesh((2, 2), ("data", "model"), kind)):
         gradient, w = jax.device_put((np.cos(50 * w), w), jax.P("data", "model"))
-        compiled = jax.jit(tx.update).lower(gradient, tx.init(w), w).compile()
+        compiled = optimised(jax.jit(tx.update).lower(gradient, tx.init(w), w))
         close(compiled(gradient, tx.init(w), w)[0], expected, 1e-4)
     assert "37,11]" in compiled.as_text()
     assert not re.search(r"all-gather|74,22\]|\[1628\]", compiled.as_text())
@@ -103,7 +103,7 @@ def test_collectives_do_not_grow_with_the_constraints(count):
         lowered = jax.jit(call).lower(duals, jnp.ones(4))
         assert lowered.as_text().count("stablehlo.all_reduce") == 2
         assert len(
-            re.findall(r" (all-reduce|all-gather|all-to-all|collective-permute)[-\w]*\(", lowered.compile().as_text())
+            re.findall(r" (all-reduce|all-gather|all-to-all|collective-permute)[-\w]*\(", optimised(lowered).as_text())
         ) in (1, 2)
 
 

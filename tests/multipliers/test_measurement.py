@@ -7,7 +7,7 @@ import pytest
 
 import alx
 from alx import Measurement
-from tests.helpers import MODES, close, feed, feed_many, minimize, on_replicas
+from tests.helpers import MODES, close, feed, feed_many, minimize, on_replicas, optimised
 
 ASCENT = alx.methods.lagrangian(optax.sgd(0.5))
 
@@ -116,7 +116,7 @@ def test_a_donated_indexed_step_needs_no_copy_of_the_state(weight):
         return alx.observe(state, violation)[0], gradient
 
     state = jax.eval_shape(lambda: alx.at_most(0.0, shape=10**7, method=alx.methods.phr()))
-    compiled = jax.jit(train, donate_argnums=0).lower(state, jnp.ones(8), jnp.arange(8)).compile()
+    compiled = optimised(jax.jit(train, donate_argnums=0).lower(state, jnp.ones(8), jnp.arange(8)))
     assert compiled.memory_analysis().temp_size_in_bytes < 10**7
 
 

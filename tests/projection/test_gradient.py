@@ -10,7 +10,7 @@ from scipy import linalg
 import alx
 from alx.projection import geometry
 from alx.projection.matrix_free import MatrixFree
-from tests.helpers import close, descend, toward
+from tests.helpers import close, descend, optimised, toward
 
 
 @jax.jit
@@ -122,7 +122,7 @@ def test_many_constraints_take_a_few_copies_of_the_parameters(monkeypatch):
         alx.projected(optax.sgd(0.1), lambda w: (w**2).sum(1) - 1),
         jax.ShapeDtypeStruct((16_384, 512), jnp.float32),
     )
-    memory = jax.jit(tx.update).lower(w, tx.init(w), w).compile().memory_analysis()
+    memory = optimised(jax.jit(tx.update).lower(w, tx.init(w), w)).memory_analysis()
     assert built and memory.temp_size_in_bytes < 12 * 4 * 16_384 * 512
 
 
@@ -143,5 +143,5 @@ def test_one_constraint_on_every_parameter_takes_three_copies_of_them():
         return optax.apply_updates(params, updates), state
 
     lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, jax.eval_shape(tx.init, params))
-    memory = lowered.compile({"xla_backend_optimization_level": 3}).memory_analysis()
-    assert memory.temp_size_in_bytes < 3.5 * 4 * optax.tree.size(params)
+    memory = optimised(lowered).memory_analysis()
+    assert memory.temp_size_in_bytes < 3.5 * 4 * sum(w.size for w in params)

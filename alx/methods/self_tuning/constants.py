@@ -13,6 +13,7 @@ LONG = 0.002  # Scales. Long enough to hold several events of probability 1%, sh
 INTEGRAL_TIME = 50  # Five times the lag of momentum 0.9. A loop is unstable at less than that lag.
 HURRY = 3  # The integral runs this much faster again while v keeps its sign, which is no time to ring.
 LEAD = 20  # v is taken as it will be this many steps on: the lag of momentum, and as long again to stop in.
+ROUGH_LEAD = 5  # In its place if v's changes are noise, which a longer lead would turn into a λ for a slack row.
 FORESIGHT = 2  # But no further than it takes v to change by this many times its size: a third of a swing.
 HOLD = 2  # On the way to a bound from inside, λ is ready before it, with at most this many times the chord.
 NEWCOMER = 0.3  # The share of the gain that a row starts with. The others' λ may be far too much for it.
@@ -56,8 +57,6 @@ YOUNG = 50  # Before this a surge is the loss's doing.
 # Readings.
 SPACING = 8  # One is due when the run has grown by this fraction: about 55 in 3,000 steps.
 LONGEST_GAP = 200  # Between two. At two backward passes each, that costs under 1%.
-URGENT_GAP = 10  # Likewise while the ceiling holds down a λ that the loss does nothing but oppose.
-OPPOSED = 0.9  # The opposition that counts as that.
 
 # With no reading, and a loss that is missing or at rest, nothing gives λ a unit. It is searched for.
 UNPUSHED = 3  # Updates before the search starts. They show whether the loss moves by itself, even after a rate of 0.

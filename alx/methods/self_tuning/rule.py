@@ -61,10 +61,9 @@ class Auto(Method):
         return multiplier * violation + gain * change * change / 2
 
     def wants_reading(self, shared: Shared, states: int) -> Array:
-        read_at, gradients = shared.gradients.read_at, shared.gradients
-        longest = jnp.where((shared.strain > 1) & (gradients.opposition > c.OPPOSED), c.URGENT_GAP, c.LONGEST_GAP)
+        read_at = shared.gradients.read_at
         # Each state costs a backward pass of its own, so many of them are each read less often.
-        gap = jnp.minimum(read_at.astype(float) / c.SPACING, longest.astype(float)) * states**0.5
+        gap = jnp.minimum(read_at.astype(float) / c.SPACING, c.LONGEST_GAP) * states**0.5
         is_usual = shared.retreat.last <= c.RETREAT * shared.course.span  # In a divergence, gradients tell nothing.
         return is_usual & ((shared.updates - read_at).astype(float) >= jnp.maximum(gap, 1))
 
@@ -127,7 +126,7 @@ def reach_of(rows: Row, course: Course, allowed: units.Allowance, focus: Focus, 
     """How far a typical violation may move λ: by its own size, or while the violation lasts, by what is of use."""
     outside = ramp(c.NEAR * ratio(focus.mean(abs(rows.level) if equality else rows.level), course.scale))
     # Inside the bound, neither noise nor a small swing must switch λ on. It would hold v inside for good.
-    inside = allowed.unit * course.signal**2 * ramp(c.NEAR * ratio(course.size, course.span))
+    inside = allowed.unit * course.signal**2 * course.far
     lasting = course.lasting * toward(inside, allowed.useful / c.SHARE, outside)
     return jnp.maximum(focus.rms(rows.integral), c.IDLE * allowed.unit + lasting)
 
@@ -143,7 +142,8 @@ def control(
         return feedback.clip(rows.integral + step + gain * rows.last), feedback.clip(rows.integral + step)
     typical, signal = focus.rms(rows.integral), before.course.signal
     share = jnp.where(typical > 0, ramp(c.NEWCOMER + ratio(rows.integral, typical)), 1)
-    lead = jnp.minimum(c.LEAD / steps, c.FORESIGHT * ratio(shared.course.size, shared.course.stride))
+    lead = toward(c.ROUGH_LEAD, c.LEAD, shared.course.smooth) / steps
+    lead = jnp.minimum(lead, c.FORESIGHT * ratio(shared.course.size, shared.course.stride))
     proportional = share * gain * toward(rows.level, rows.last + lead * rows.trend, signal)
     # A slack row waits at the holding λ, up to what the proportional term cancels, so that its own λ stays 0.
     waiting = jnp.minimum(jnp.where(focus.chosen, share * holding, 0), -proportional)

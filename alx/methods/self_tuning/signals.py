@@ -119,6 +119,11 @@ class Course(NamedTuple):
         """Likewise of their changes, in which noise counts twice."""
         return ramp(1 - 2 * ratio(self.noise, self.stride) ** 2)
 
+    @property
+    def far(self) -> Array:
+        """1 until they have come near the bound, and then less."""
+        return ramp(c.NEAR * ratio(self.size, self.span))
+
     def add(self, old: Row, new: Row, past: Array, focus: Focus, age: Array) -> "Course":
         change, now, fast = new.last - old.last, focus.rms(new.last), jnp.maximum(c.FAST, 1 / age)
         size, echo = running_rms(self.size, now, fast), running_rms(self.echo, focus.rms(past), fast)
@@ -203,7 +208,9 @@ class Gradients(NamedTuple):
     read_at: Array
 
     def add(self, reading: Reading, course: Course, updates: Array) -> "Gradients":
-        steepest = jnp.maximum(self.steepest * (1 + course.lasting) / 2, reading.slope)
+        # It fades as the run grows, and not by the reading, so that fewer readings do not make it last longer.
+        grown = c.SPACING * (updates - self.read_at).astype(float) / (self.read_at.astype(float) + c.SPACING)
+        steepest = jnp.maximum(self.steepest * ((1 + course.lasting) / 2) ** grown, reading.slope)
         unit = reading.ratio * ramp(c.VANISHING * ratio(reading.slope, steepest))
         both = (unit > 0) & (self.unit > 0)  # One batch's reading is rough, so each counts half.
         unit = jnp.where(both, jnp.sqrt(unit) * jnp.sqrt(self.unit), jnp.maximum(unit, self.unit))

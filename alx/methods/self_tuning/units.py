@@ -17,7 +17,7 @@ class Allowance(NamedTuple):
         unit: The λ at which the penalty's gradient is as large as the loss's.
         useful: The most that the optimizer can make use of.
         ceiling: The most that is allowed while the violation lasts.
-        holding: The λ that would keep a slack v from rising.
+        holding: The λ that would keep a slack v from rising, for as long as it is on its way to the bound.
     """
 
     unit: Array
@@ -48,7 +48,7 @@ def allowance(course: Course, loss: Loss, gradients: Gradients, prior: Array, fo
     # At a constraint's own minimum, as a KL's at the start, the gradients' ratio is boundless. The chord is not.
     by_gradients = jnp.minimum(opposition * gradients.unit, c.HOLD * chord)
     by_values = c.HOLD * unit * course.signal * ramp(c.LEAD * ratio(rise - course.noise / 2, course.span))
-    return Allowance(unit, units * unit, ceiling, jnp.where(read, by_gradients, by_values))
+    return Allowance(unit, units * unit, ceiling, course.far * jnp.where(read, by_gradients, by_values))
 
 
 def learnt(prior: Array, height: Array, course: Course, focus: Focus) -> Array:

@@ -38,7 +38,7 @@ OFF = {
     "TRUST": 0,
     "CATCH_UP": 0,
     "MOST_BEHIND": NEVER,
-    "HELD": 0,
+    "HELD": NEVER,
     "UNMET": 1,
     "VANISHING": NEVER,
     "UNSEEN_OPPOSITION": 0,

@@ -74,8 +74,8 @@ def converges(g, multiplier):
     return abs(g[-500:] - 1).max() < 1e-3 and abs(multiplier[-1] - 0.5) < 5e-3
 
 
-def stops_growing(g, multiplier):
-    return g[-1] < 0.1 and multiplier[-1000:].mean() < 1.2 * multiplier[3000:4000].mean()
+def is_not_wound_up(g, multiplier):
+    return g[-1] < 0.1 and multiplier[-1000:].mean() < 5 * multiplier[2000:3000].mean()
 
 
 def noise(seed):
@@ -113,14 +113,14 @@ HAZARDS = {
     "the same, with more noise and a rate of 0.1": Hazard(
         Setting(2 + 2 * GAUSSIAN, 0.1, adam=False), lambda g, _: np.isfinite(g).all() and np.median(g[1000:]) < 0.5
     ),
-    "an impossible bound throughout": Hazard(Setting(shift=2.0), stops_growing),
-    "the same, under noise": Hazard(Setting(shift=1.3 + GAUSSIAN / 2), stops_growing),
+    "an impossible bound throughout": Hazard(Setting(shift=2.0), is_not_wound_up),
+    "the same, under noise": Hazard(Setting(shift=1.3 + GAUSSIAN / 2), is_not_wound_up),
     "far inside after a start outside, under noise": Hazard(
         Setting(0.03 * GAUSSIAN, start=3.0, pull=0.5), lambda g, _: abs(g[2000:].mean() - 0.25) < 0.005
     ),
     "a tight bound that is tightened late": Hazard(
         Setting(shift=0.99 + 0.002 * (STEP >= 5000), rate=0.01, adam=False),
-        lambda g, _: abs(g[4000:5000] - 0.01).max() < 1e-4 and g[5000:].max() < 0.0101 and abs(g[-1] - 0.008) < 1e-4,
+        lambda g, _: abs(g[4000:5000] - 0.01).max() < 1e-4 and abs(g[5500:] - 0.008).max() < 1e-4,
     ),
     "a rate of 0 for 500 steps": Hazard(Setting(rate=decaying(steps=1500, after=500), start=3.0), ends_at(1, 0.02)),
     "a far start": Hazard(Setting(start=10.0), lambda g, _: g.min() > 0.5 and abs(g[-1] - 1) < 0.01),

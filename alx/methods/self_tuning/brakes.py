@@ -23,6 +23,11 @@ class Damping(NamedTuple):
     calm: Array
     stiffness: Array
 
+    @property
+    def holds(self) -> Array:
+        """Whether v has long shown no bias."""
+        return self.calm > c.HELD
+
     def add(self, course: Course, reach: Array, engaged: Array, steps: Array, age: Array) -> "Damping":
         """At its greatest, the gain lets a typical v move λ by `reach`."""
         calm = (1 + self.calm) * (1 - c.RECOVERY * course.agreement) + 1 / c.CALMING - 1

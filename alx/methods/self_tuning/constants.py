@@ -37,7 +37,7 @@ TRUST = 10  # Added if the loss is smooth and opposes the constraint: it has not
 SCHEDULE = 300  # v should fall by a factor e in this time. Networks need about that long to adapt to a constraint.
 CATCH_UP = 2  # Added for each factor e by which v is behind that schedule,
 MOST_BEHIND = 4  # up to this many. A violation that outlasts that is one that no λ removes.
-HELD = 0.1  # The persistence below which a bound counts as held: what is left of v is a third of its noise.
+HELD = 1  # The calm from which a bound counts as held. A bias of a sixth of the noise never lets it come.
 UNMET = 0.33  # The persistence from which the ceiling binds in full: v's mean is then most of its noise.
 
 # The unit.

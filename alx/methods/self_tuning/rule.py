@@ -68,7 +68,7 @@ class Auto(Method):
         return is_usual & ((shared.updates - read_at).astype(float) >= jnp.maximum(gap, 1))
 
     def read(self, shared: Shared, reading: Reading) -> Shared:
-        return shared._replace(gradients=shared.gradients.add(reading, shared.course, shared.updates))
+        return shared._replace(gradients=shared.gradients.add(reading, shared.damping.holds, shared.updates))
 
     def lacks_readings(self, shared: Shared) -> bool:
         return bool(shared.gradients.read_at < 0)
@@ -115,7 +115,7 @@ def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus, steps
 
     # A λ that the user has set is its integral and nothing more.
     prior = jnp.maximum(old.prior, focus.rms(jnp.where(multiplier == rows.integral, multiplier, 0)))
-    prior = units.learnt(prior, height, course, focus)
+    prior = units.learnt(prior, height, old.damping.holds, focus)
     young = focus.engaged & (age <= c.YOUNG)
     guess = units.searched(prior, height, course, focus.rms(new.last), focus.rms(feedback.bound), young)
     prior = jnp.where((loss.telling == 0) & (old.gradients.unit == 0) & (age >= c.UNPUSHED), guess, prior)

@@ -198,7 +198,7 @@ class Gradients(NamedTuple):
     Attributes:
         unit: The λ at which the penalty's gradient is as large as the loss's; 0 until a reading shows it.
         opposition: How far the two gradients oppose each other, from −1 to 1.
-        steepest: The constraint's greatest slope during the present violation.
+        steepest: The constraint's greatest slope since the bound was last held.
         read_at: The number of updates at the last reading, or −1.
     """
 
@@ -207,11 +207,10 @@ class Gradients(NamedTuple):
     steepest: Array
     read_at: Array
 
-    def add(self, reading: Reading, course: Course, updates: Array) -> "Gradients":
-        # It fades as the run grows, and not by the reading, so that fewer readings do not make it last longer.
-        grown = c.SPACING * (updates - self.read_at).astype(float) / (self.read_at.astype(float) + c.SPACING)
-        steepest = jnp.maximum(self.steepest * ((1 + course.lasting) / 2) ** grown, reading.slope)
-        unit = reading.ratio * ramp(c.VANISHING * ratio(reading.slope, steepest))
+    def add(self, reading: Reading, held: Array, updates: Array) -> "Gradients":
+        steepest = jnp.maximum(jnp.where(held, 0, self.steepest), reading.slope)
+        # Where the two gradients balance, their ratio is only λ itself, however little a greater λ gains.
+        unit = reading.ratio * ramp(c.VANISHING * ratio(reading.slope, steepest)) ** ramp(reading.opposition)
         both = (unit > 0) & (self.unit > 0)  # One batch's reading is rough, so each counts half.
         unit = jnp.where(both, jnp.sqrt(unit) * jnp.sqrt(self.unit), jnp.maximum(unit, self.unit))
         share = jnp.where(both, 0.5, jnp.sign(reading.ratio))

@@ -51,9 +51,9 @@ def allowance(course: Course, loss: Loss, gradients: Gradients, prior: Array, fo
     return Allowance(unit, units * unit, ceiling, course.far * jnp.where(read, by_gradients, by_values))
 
 
-def learnt(prior: Array, height: Array, course: Course, focus: Focus) -> Array:
+def learnt(prior: Array, height: Array, held: Array, focus: Focus) -> Array:
     """A λ that holds the bound is a unit too, and the only one left once an exact loss has stopped moving."""
-    follows = focus.engaged & ((height < prior) | (course.lasting < c.HELD))
+    follows = focus.engaged & ((height < prior) | held)
     return jnp.where(follows, toward(prior, height, c.SLOW), prior)
 
 

@@ -85,9 +85,10 @@ def _restored(like: DualState, saved: Saved) -> DualState:
 
 
 def _parts(like: DualState, saved: Saved) -> Saved:
-    if saved.get("format") != FORMAT:
-        number = saved.get("format")
-        _refuse("no dual state" if number is None else f"format {number}", f"format {FORMAT}", "Upgrade alx if newer.")
+    if "format" not in saved:
+        _expect("the entries", list(saved), "one dual state")
+    if saved["format"] != FORMAT:
+        _refuse(f"format {saved['format']}", f"format {FORMAT}", "Upgrade alx.")
     ((kind, by_method),) = ((key, value) for key, value in saved.items() if key != "format")
     ((method, parts),) = by_method.items()
     _expect("the kind", kind, like.kind)

@@ -17,6 +17,7 @@ from benchmarks import timing
 from benchmarks.timing import Case, compare
 
 ADAM = optax.adam(1e-4)
+NAMES = [f"output {i}" for i in range(64)]
 
 
 class MLP(nn.Module):
@@ -107,19 +108,15 @@ class Job:
         return self.with_alx(alx.at_most(0.05, shape=count), lambda values: jnp.resize(values, count))
 
     def named(self):
-        duals = {f"output {i}": alx.at_most(0.05) for i in range(64)}
-        return self.with_alx(duals, lambda values: dict(zip(duals, values, strict=True)))
+        return self.with_alx(named_duals(), lambda values: dict(zip(NAMES, values, strict=True)))
 
-    def named_by_hand(self):
-        """One number for each name: what dispatch alone costs."""
-        return self.case(
-            {f"output {i}": jnp.zeros(()) for i in range(64)},
-            lambda multipliers, values: (jnp.stack(list(multipliers.values())) @ (values - 0.05), values - 0.05),
-            lambda multipliers, violations, _: {
-                name: jnp.maximum(multiplier + 0.01 * violation, 0)
-                for (name, multiplier), violation in zip(multipliers.items(), violations, strict=True)
-            },
-        )
+    def idle(self):
+        """What dispatch alone costs: the states go into the step and come out unused."""
+        return self.case(named_duals(), observe=lambda duals, *_: duals)
+
+
+def named_duals():
+    return {name: alx.at_most(0.05) for name in NAMES}
 
 
 class Reads(Auto):
@@ -159,7 +156,7 @@ def small():
 def named():
     job = Job(MLP(160), (256, 96))
     job.by_hand()
-    cases = {"array of 64": job.array(), "64 named": job.named(), "64 named by hand": job.named_by_hand()}
+    cases = {"array of 64": job.array(), "64 named": job.named(), "64 named, only passed through": job.idle()}
     compare("64 constraints on the MLP", cases, [(name, "array of 64") for name in list(cases)[1:]], 30, 40)
 
 

@@ -67,8 +67,9 @@ def finish(
     if search.worst(point) > 0 and not result.feasible:
         finding = (
             f"finish did not reach the bounds in {landscape.passes} passes, and returned the point that came nearest. "
-            "Check that the values are finite and have a gradient, that mask leaves enough free, and that the bounds "
-            "can be met together" + ("." if confidence is None else " with this confidence on so few rows.")
+            "A model that is far from them needs more training first. Else check that the values are finite and have "
+            "a gradient, that any mask leaves enough free, and that the bounds can be met together"
+            + ("." if confidence is None else " with this confidence on so few rows.")
         )
         result = dataclasses.replace(result, findings=(*result.findings, finding))
     return landscape.params(point.move), result

@@ -6,7 +6,6 @@ for small loops. That kernel cannot hold a scatter, a callback or a collective, 
 is plain arithmetic on a single device. An XLA that does not know the request ignores it.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -16,12 +15,13 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from alx.multipliers.state import DualState
 
-MOST_MULTIPLIERS = 1024  # Beyond about this, XLA's separate kernels are faster: they use vectors and threads.
+MOST_MULTIPLIERS = 64  # Beyond about this, separate kernels are as fast: they use vectors and threads.
 ARITHMETIC = {
     *("abs", "add", "and", "argmax", "bitcast_convert_type", "broadcast_in_dim", "concatenate", "convert_element_type"),
     *("custom_jvp_call", "div", "eq", "exp", "ge", "gt", "integer_pow", "iota", "jit", "le", "log", "log1p", "lt"),
     *("max", "min", "mul", "ne", "neg", "not", "or", "pow", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"),
-    *("reshape", "select_n", "sign", "slice", "sqrt", "square", "squeeze", "stack", "sub"),
+    *("reshape", "select_n", "shift_left", "shift_right_arithmetic", "sign", "slice"),
+    *("sqrt", "square", "squeeze", "stack", "sub"),
 }
 
 
@@ -35,10 +35,8 @@ def in_one_kernel(
     """`update(state, *args)`, which must be jitted."""
     new, due = update(state, *args)
     if is_one_cpu() and state.bound.size <= MOST_MULTIPLIERS and _is_arithmetic(jax.make_jaxpr(update)(state, *args)):
-        # Marking a result marks the call that made it. The counts have no derivative, which could not be marked.
-        counts = next(name for name in new.packed if name.endswith("shared_int32"))
-        marked = set_xla_metadata(new.packed[counts], xla_cpu_small_call=True, inlineable=False)
-        new = dataclasses.replace(new, packed=new.packed | {counts: marked})
+        # Marking a result marks the call that made it.
+        new = set_xla_metadata(new, xla_cpu_small_call=True, inlineable=False)
     return new, due
 
 

@@ -12,19 +12,25 @@ from jax import Array
 from alx._trees import PyTree
 
 Packed = dict[str, Array]
+HALF = 16  # Bits. A float32 holds each half of an int32 exactly.
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Where a leaf is kept: in which array, and from where on its last axis."""
+    """Where a leaf is kept: in which array, and from where on its last axis. A count may be `halved` into floats."""
 
     array: str
     start: int
     shape: tuple[int, ...]
+    halved: bool
 
     def read(self, packed: Packed) -> Array:
-        array = packed[self.array]
-        return array[..., self.start : self.start + math.prod(self.shape)].reshape(array.shape[:-1] + self.shape)
+        array, size = packed[self.array], math.prod(self.shape)
+        part = array[..., self.start : self.start + size]
+        if self.halved:
+            low = array[..., self.start + size : self.start + 2 * size]
+            part = part.astype("int32") << HALF | low.astype("int32")
+        return part.reshape(array.shape[:-1] + self.shape)
 
 
 @dataclass(frozen=True)
@@ -48,10 +54,13 @@ def pack(label: str, rows: PyTree, shared: PyTree, shape: tuple[int, ...]) -> tu
     slots = []
     for i, leaf in enumerate(map(jnp.asarray, leaves)):
         lead = shape if i < count else ()
-        name = f"{label}_{'rows' if lead else 'shared'}_{_dtype_name(leaf.dtype)}"
+        halved = not lead and leaf.dtype == jnp.int32  # So that a scalar constraint is one array.
+        flat = leaf.reshape(*lead, math.prod(leaf.shape[len(lead) :]))
+        parts = [half.astype(float) for half in (flat >> HALF, flat & (2**HALF - 1))] if halved else [flat]
+        name = f"{label}_{'rows' if lead else 'shared'}_{_dtype_name(parts[0].dtype)}"
         group = groups.setdefault(name, [])
-        slots.append(Slot(name, sum(part.shape[-1] for part in group), leaf.shape[len(lead) :]))
-        group.append(leaf.reshape(*lead, math.prod(slots[-1].shape)))
+        slots.append(Slot(name, sum(part.shape[-1] for part in group), leaf.shape[len(lead) :], halved))
+        group += parts
     by_row = tuple(dict.fromkeys(slot.array for slot in slots[:count])) if shape else ()
     packed = {name: jnp.concatenate(group, -1, group[0].dtype) for name, group in groups.items()}
     return packed, _one_of_a_kind(Layout(structure, tuple(slots), by_row))

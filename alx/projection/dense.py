@@ -136,7 +136,8 @@ def _unit(row: Vector) -> tuple[Vector, Array]:
 
 def _one_row(problem: Problem, cutoff: float) -> tuple[Vector, Array, Array, Single]:
     residuals, pull = jax.vjp(problem.evaluate, problem.point)
-    basis, inverse_norm = _scaled(_replicas.mean(pull(each(jnp.ones_like, residuals))[0], problem.axis_name))
+    row = _replicas.mean(pull(each(jnp.ones_like, residuals))[0], problem.axis_name)
+    basis, inverse_norm = _scaled(row * problem.ready)
     return residuals, inverse_norm[None], jnp.sign(inverse_norm)[None, None], basis
 
 

@@ -34,6 +34,8 @@ class Problem:
         names: Likewise: the keys that lead to it in what the constraint returned.
         positions: Where the parts of `point` are among the leaves of the parameters.
         storage: The dtypes in which the parts of `point` are kept between steps.
+        ready: 1 for a step that is to be taken, as a value to wait for.
+            XLA would else make a copy of the parameters long before it is needed.
     """
 
     point: Vector
@@ -44,14 +46,11 @@ class Problem:
     positions: list[int]
     storage: list[Any]
     axis_name: AxisName
+    ready: Array | float = 1.0
 
     def take(self, tree: PyTree) -> Vector:
         leaves = jax.tree.leaves(tree)
         return Vector([jnp.asarray(leaves[i], self.point.dtype) for i in self.positions])
-
-    def others(self, tree: PyTree) -> list[Any]:
-        """The leaves that `take` leaves out."""
-        return [leaf for i, leaf in enumerate(jax.tree.leaves(tree)) if i not in self.positions]
 
     def put(self, tree: PyTree, vector: Vector) -> PyTree:
         leaves, structure = jax.tree.flatten(tree)

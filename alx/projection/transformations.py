@@ -1,5 +1,6 @@
 """`project_gradient` and `projected`."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -129,8 +130,10 @@ def _transformation(
             problem = problem_at(params, movable, equality, inequality, args, axis_name)
             inputs = problem.evaluate(problem.point), grads, state, inner_state
         with solving(inputs):
+            sound = _trees.all_finite(grads)
+            problem = dataclasses.replace(problem, ready=sound.astype(problem.point.dtype))
             linear = linearize(problem, max_iterations)
-            sound = linear.finite & _trees.all_finite((linear.coordinates(problem.take(grads)), problem.others(grads)))
+            sound &= linear.finite
             updates, stepped, inner_state = step(
                 problem, linear, grads, params, state, functools.partial(optimize, sound)
             )

@@ -126,7 +126,7 @@ def robust_classifier():
 def tail_risk():
     """A network trades 8 assets on a signal, by SGD with momentum. Its mean loss in the worst tenth must be under 1."""
     random = np.random.default_rng(0)
-    forecast, mixing = jnp.asarray(0.15 * random.normal(size=(4, 8))), jnp.asarray(random.normal(size=(8, 8)) / 3)
+    forecast, mixing = jnp.asarray(0.1 * random.normal(size=(4, 8))), jnp.eye(8) + random.normal(size=(8, 8)) / 8
 
     def sample(key, size):
         noise = jax.random.normal(key, (size, 13))
@@ -143,7 +143,7 @@ def tail_risk():
         terms=terms,
         draw=lambda key, params, step: sample(key, 128),
         bounds={"tail": ("at_most", np.float32(1))},
-        optimizer=optax.sgd(optax.cosine_decay_schedule(3e-3, 1500), momentum=0.9),
+        optimizer=optax.sgd(optax.cosine_decay_schedule(0.01, 1500), momentum=0.9),
         steps=1500,
         repeats=1,
         evaluate=on_all(terms, sample(jax.random.key(1), 50_000)),

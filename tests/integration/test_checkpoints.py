@@ -167,6 +167,12 @@ def test_a_template_of_another_kind_is_refused_by_name(like, message, tmp_path):
         save_and_restore(tmp_path, saved, like)
 
 
+def test_named_states_do_not_restore_into_one():
+    saved = serialization.to_bytes({"recall": alx.at_most(1.0)})
+    with pytest.raises(ValueError, match="'recall'.* one dual state. Restore into a state built by the same calls"):
+        serialization.from_bytes(alx.at_most(1.0, shape=1), saved)
+
+
 def test_a_later_format_is_refused():
     saved = serialization.to_state_dict(alx.at_most(1.0))
     assert saved["format"] == 2

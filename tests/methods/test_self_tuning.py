@@ -10,7 +10,7 @@ from sklearn import datasets
 
 import alx
 from benchmarks import ablation, hazards
-from tests.helpers import close, minimize, p1
+from tests.helpers import close, feed_many, minimize, p1, slope
 
 on_both_paths = pytest.mark.parametrize("path", ["gradients", "values"])
 on_every_path = pytest.mark.parametrize("path", ["gradients", "values", "no loss"])
@@ -50,9 +50,7 @@ def test_a_linear_loss_converges_under_sgd(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "path", ["gradients", pytest.param("values", marks=pytest.mark.xfail(reason="it ends 0.05 outside", strict=False))]
-)
+@on_both_paths
 def test_heavy_noise_neither_binds_a_slack_constraint_nor_hides_a_binding_one(path):
     def problem(x, e):
         return 0.5 * jnp.sum((x - jnp.array([0.8, 1.3])) ** 2), x + e
@@ -71,7 +69,7 @@ def test_a_constraint_whose_gradient_is_mostly_noise_is_still_held():
     assert abs(x[5000:].mean() - 1) < 0.35  # Twice the error that the noise leaves.
 
 
-@on_both_paths
+@on_every_path
 def test_a_long_approach_does_not_wind_it_up(path):
     x, _ = minimize(p1, 10.0, alx.at_most(1.0), optax.adam(1e-3), 20_000, path=path)
     assert x.min() > 0.8
@@ -106,7 +104,7 @@ def test_noisy_infeasible_problems_stay_finite_and_near_the_least_violation(opti
 @on_both_paths
 @pytest.mark.parametrize("window", [4, 50])
 def test_it_works_with_windows(window, path):
-    x, dual = minimize(p1, 0.0, alx.at_most(1.0), optax.adam(0.01), 10_000, path=path, update_examples=window)
+    x, dual = minimize(p1, 0.0, alx.at_most(1.0), optax.adam(0.01), 5000, path=path, update_examples=window)
     close((x[-1], dual.multiplier), (1, 1), 0.01)
 
 
@@ -129,6 +127,36 @@ def test_micro_batches_with_a_window_of_one_batch_give_the_full_batch_run(path):
 def test_a_good_first_multiplier_is_kept(path):
     x, _ = minimize(p1, 1.0, alx.at_most(1.0, multiplier_init=1.0), optax.sgd(0.01), 500, path=path)
     close(x, np.ones(500), 1e-5)
+
+
+@on_every_path
+def test_an_equality_that_starts_on_its_bound_stays_near_it(path):
+    sgd = optax.sgd(optax.linear_schedule(0, 0.01, 200))
+    x, dual = minimize(p1, 1 + 1e-7, alx.equal_to(1.0), sgd, 3000, path=path)
+    assert abs(x - 1).max() < 0.5
+    close((x[-1], dual.multiplier), (1, 1), 1e-3)
+
+
+def test_an_equality_answers_the_present_value_but_not_a_leap_or_beyond_its_cap():
+    dual, _ = feed_many(alx.equal_to(0.0, multiplier_init=1.0), jnp.linspace(1, 0.5, 20))
+    gain = dual.shared_memory.damping.gain
+    assert gain > 0
+    close([slope(dual, v) - dual.multiplier for v in (0.45, 0.5, 0.55, 1e6)], [-0.05 * gain, 0, 0.05 * gain, 0], 1e-5)
+    capped = dual.replace(method=alx.methods.auto(max_multiplier=dual.multiplier))
+    assert slope(capped, 0.55) == dual.multiplier
+
+
+@pytest.mark.slow
+def test_named_constraints_that_compete_with_each_other_reach_their_bounds():
+    """The loss is weak, so each multiplier has mostly the other's push to overcome. The answer is in closed form."""
+    centres = jnp.array([[1.0, 0.0], [-1.0, 0.0]])
+
+    def problem(x, e):
+        return jnp.sum((x - jnp.array([0.0, 1.0])) ** 2) / 2, list(jnp.sum((x[None] - centres) ** 2, 1) + 0.01 * e)
+
+    adam = optax.adam(optax.cosine_decay_schedule(0.02, 4000))
+    x, _ = minimize(problem, [3, 3], [alx.at_most(1.04)] * 2, adam, 4000, path="gradients")
+    close(x[-1], [0, 0.2], 0.01)
 
 
 def epochs(rows, count, batch):

@@ -10,6 +10,7 @@ import optax
 from flax import serialization
 
 from alx.methods.protocol import Method
+from alx.methods.self_tuning.constants import LEAD
 from alx.methods.self_tuning.rule import Auto
 from alx.methods.self_tuning.signals import Row
 from alx.multipliers.history import History, Summary
@@ -163,10 +164,10 @@ def _parts_of_format_1(like: DualState, saved: Saved) -> Saved:
 
 
 def _auto_of_format_1(memory: Saved, ledger: Saved, multiplier: Any, fresh: Any) -> tuple[Row, Any]:
-    """The rule has changed. It goes on from the same integral, at no more than the old gain, so λ does not jump."""
-    rows = Row(memory["integral"], ledger["last"], 0 * multiplier, ledger["last"], ledger["last"])
+    """The rule has changed. It goes on from the same λ, at a gain that is safe beside its lead, so λ does not jump."""
+    rows = Row(multiplier, ledger["last"], 0 * multiplier, ledger["last"], ledger["last"])
     gain = jnp.min(memory["gain"], where=(multiplier != 0) & (memory["gain"] > 0), initial=jnp.inf)
-    return rows, fresh._replace(prior=abs(multiplier).max(), damping=fresh.damping._replace(stiffness=1 / gain))
+    return rows, fresh._replace(prior=abs(multiplier).max(), damping=fresh.damping._replace(stiffness=LEAD / gain))
 
 
 def _history_of_format_1(like: DualState, bound: Any, ledger: Saved, multiplier: Any) -> History:

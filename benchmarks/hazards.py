@@ -122,6 +122,11 @@ HAZARDS = {
         Setting(shift=0.99 + 0.002 * (STEP >= 5000), rate=0.01, adam=False),
         lambda g, _: abs(g[4000:5000] - 0.01).max() < 1e-4 and abs(g[5500:] - 0.008).max() < 1e-4,
     ),
+    "a bound that falls once the loss is at its minimum": Hazard(
+        Setting(shift=-4 * np.clip(2 - STEP / 1000, 0, 1), rate=0.05, adam=False),
+        lambda g, _: abs(g[1750] - 2) < 0.2 and abs(g[-1] - 1) < 1e-3,
+    ),
+    "SGD at a high rate": Hazard(Setting(adam=False, rate=0.1), lambda g, _: abs(g[1000:] - 1).max() < 1e-3),
     "a rate of 0 for 500 steps": Hazard(Setting(rate=decaying(steps=1500, after=500), start=3.0), ends_at(1, 0.02)),
     "a far start": Hazard(Setting(start=10.0), lambda g, _: g.min() > 0.5 and abs(g[-1] - 1) < 0.01),
     "a start on the bound, with a warm-up": Hazard(

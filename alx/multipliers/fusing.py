@@ -21,7 +21,7 @@ ARITHMETIC = {
     *("custom_jvp_call", "div", "eq", "exp", "ge", "gt", "integer_pow", "iota", "jit", "le", "log", "log1p", "lt"),
     *("max", "min", "mul", "ne", "neg", "not", "or", "pow", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"),
     *("reshape", "select_n", "shift_left", "shift_right_arithmetic", "sign", "slice"),
-    *("sqrt", "square", "squeeze", "stack", "sub"),
+    *("split", "sqrt", "square", "squeeze", "stack", "sub", "unstack"),
 }
 
 

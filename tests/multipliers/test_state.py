@@ -96,7 +96,7 @@ def test_a_scheduled_bound_is_met_at_its_end():
     dual = alx.at_most(optax.linear_schedule(3.0, 1.0, 500))
     x, _ = minimize(p1, 0.0, dual, optax.sgd(0.05), 1500, path="gradients")
     close((x[200], x[-1]), (2, 1), 0.02)
-    assert 1.39 < x[400] < 1.5  # An integral lags a ramp: here by less than 25 steps, half of its time.
+    assert abs(x[300:500] - np.linspace(1.8, 1, 200)).max() < 0.1  # It follows the ramp, from a loss at its minimum.
 
 
 def aged(state, count):

@@ -28,6 +28,7 @@ JOLT = 1.5  # One step's change in v moves λ by its own size over this, at most
 CALMING = 200  # Under noise alone the gain falls as 1 / (1 + t / this), so that λ averages ever more batches.
 RECOVERY = 0.1  # The gain rises by up to this much a step while v persists,
 DAMPING = 0.2  # and falls twice as fast while it rings, since ringing grows by itself.
+CHANCE = 0.35  # The ringing that noise alone may show: two and a half standard deviations.
 CREEP = 0.05  # It rises slower for a violation that is mostly gone, lest that set off ringing, down to this share.
 
 # The ceiling on λ, in units of the λ at which the penalty's gradient is as large as the loss's.
@@ -43,6 +44,7 @@ UNMET = 0.33  # The persistence from which the ceiling binds in full: v's mean i
 # The unit.
 VANISHING = 10  # A constraint whose gradient has shrunk by more than this is near its own minimum, not in need of λ.
 CHORD = 2  # Values alone give the unit as the loss's range over v's. A convex trade ends twice as steep as its chord.
+FLAT = 0.05  # At the loss's own minimum the gradients give a unit of 0. It is at least this share of the chord.
 UNSEEN_OPPOSITION = 0.6  # Stands in for what only gradients show.
 SMOOTHNESS = -0.2, 0.05  # A loss's steadiness from which it starts to be smooth, and is. Noise has −0.3 ± 0.14.
 

@@ -85,8 +85,8 @@ class Course(NamedTuple):
         echo: The recent RMS of what they were about ten steps ago.
         noise: The RMS of the part that comes and goes within a step, over a long time.
         agreement: Their correlation, just now, with what they were about ten steps ago.
-        swing: How far that is negative, with the past taken at its own size. It is about 1 while they ring.
         persistence: The running mean of `agreement`: 1 if they keep their sign, and 0 if they are noise or ring.
+        ringing: That of the opposite, with the past taken at its own size: 1 if they ring, however fast.
         behind: By how many factors e they are behind schedule.
     """
 
@@ -97,8 +97,8 @@ class Course(NamedTuple):
     echo: Array
     noise: Array
     agreement: Array
-    swing: Array
     persistence: Array
+    ringing: Array
     behind: Array
 
     @property
@@ -132,8 +132,8 @@ class Course(NamedTuple):
         taken_back = jnp.minimum(taken_back, 2 * jnp.maximum(now, focus.rms(old.last)))
         noise = running_rms(self.noise, taken_back, jnp.maximum(c.LONG, 5 / (age + 4)))  # A fifth of the run.
         scale = jnp.maximum(size, noise)
-        agreement = focus.product(new.last, past, scale)
-        persistence = toward(self.persistence, agreement.clip(-1, 1), jnp.maximum(c.SLOW, 1 / age))
+        agreement = focus.product(new.last, past, scale).clip(-1, 1)
+        persistence = toward(self.persistence, agreement, jnp.maximum(c.SLOW, 1 / age))
         fall = focus.product(new.lagged - new.level, new.level, scale) * (c.FAST / (1 - c.FAST))
         behind = jnp.clip(self.behind + ramp(persistence) * (1 / c.SCHEDULE - fall), 0, c.MOST_BEHIND)
         return Course(
@@ -143,9 +143,9 @@ class Course(NamedTuple):
             stride=running_rms(self.stride, focus.rms(change), fast),
             echo=echo,
             noise=noise,
-            agreement=agreement.clip(-1, 1),
-            swing=jnp.maximum(-agreement * ratio(scale, jnp.maximum(echo, noise)), 0),
+            agreement=agreement,
             persistence=persistence,
+            ringing=toward(self.ringing, -focus.mean(ratio(new.last, size) * ratio(past, echo)), c.SLOW),
             # A violation that comes up in mid-run starts one behind: the model has had its time to adapt.
             behind=jnp.where(focus.engaged, behind, 1),
         )

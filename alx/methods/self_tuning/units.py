@@ -35,7 +35,7 @@ def chord_of(course: Course, loss: Loss, focus: Focus) -> Array:
 def allowance(course: Course, loss: Loss, gradients: Gradients, prior: Array, focus: Focus, rise: Array) -> Allowance:
     """`rise` is how far v's level is above that of a few steps ago."""
     read, chord = gradients.unit > 0, chord_of(course, loss, focus)
-    unit = jnp.maximum(jnp.where(read, gradients.unit, chord), prior)
+    unit = jnp.maximum(jnp.where(read, jnp.maximum(gradients.unit, c.FLAT * chord), chord), prior)
     opposition = jnp.where(read, jnp.maximum(gradients.opposition, 0), c.UNSEEN_OPPOSITION)
     doubt = 1 - course.smooth * (1 - loss.smooth)
     trust = jnp.where(read | (loss.trend > 0), loss.smooth * opposition, 0)

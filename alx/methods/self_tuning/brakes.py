@@ -34,7 +34,9 @@ class Damping(NamedTuple):
         calm = calm.clip(0, age / c.INTEGRAL_TIME)  # The integral cannot average over more than the run.
         typical = jnp.maximum(jnp.maximum(course.size, c.JOLT * course.stride), (1 + calm) * course.noise)
         least = ratio(typical, reach)
-        rings = c.DAMPING * jnp.maximum(course.ringing - c.CHANCE, 0)
+        # A turn against the past counts at once if it is no noise, and no slow swing, which needs more gain, not less.
+        turn = -course.agreement * ratio(course.scale, jnp.maximum(course.echo, course.noise)) - course.lasting
+        rings = c.DAMPING * jnp.maximum(jnp.maximum(turn * course.signal, course.ringing - c.CHANCE), 0)
         # A row shows what a gain has done only at its next visit, so the gain may rise no faster than visits come.
         persists = c.RECOVERY * ramp(course.agreement) * ratio(course.scale, course.span).clip(c.CREEP, 1) / steps
         adapted = (self.stiffness + rings * (self.stiffness + least)) * (1 - persists)

@@ -49,7 +49,7 @@ class Reading(NamedTuple):
     all the figures are 0.
 
     Attributes:
-        ratio: The geometric mean of |p / q|. At a KKT point it is λ.
+        ratio: The geometric mean of |p / q|. At a KKT point with no other constraint it is λ.
         opposition: From 1 if p and q pull every parameter opposite ways, to −1 if they pull each the same way.
         slope: The geometric mean of |q|.
         taken: False for a step on which the gradients were not read.

@@ -28,7 +28,7 @@ def value_and_grad(terms: Callable[..., Any], has_aux: bool = False, axis_name: 
     """`penalty`, `jax.grad` and `observe` in one call. It is the way to get the most from `auto`.
 
     Now and then it also takes the loss's and each constraint's gradient apart, on the same forward pass, and hands
-    `observe` a reading of them. That is about 60 times in the first 3,000 steps, and once in 200 after.
+    `observe` a reading of them. That is about 55 times in the first 3,000 steps, and once in 200 after.
 
     Args:
         terms: `terms(params, *args)` returns the loss and what `penalty` takes. The loss may be a `Measurement`

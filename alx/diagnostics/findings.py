@@ -114,9 +114,11 @@ def oscillates(run: Run) -> Any:
     """The value swings smoothly about its bound, for three cycles or more, and the swing is not dying down."""
     spread = run.history.spread
     # For a sine of ω radians a step, roughness is 0.9·ω²·spread. For independent noise it is 2·spread.
-    turned = run.count * np.sqrt(run.history.roughness / 0.9)
-    is_wave = (10 * run.history.roughness < spread) & (turned > 3 * 2 * np.pi * np.sqrt(spread))
-    lasts = spread > np.maximum(10 * run.tolerance, run.summary.peak / 5)
+    frequency = np.sqrt(np.divide(run.history.roughness / 0.9, spread, out=np.zeros_like(spread), where=spread > 0))
+    is_wave = (10 * run.history.roughness < spread) & (run.count * frequency > 3 * 2 * np.pi)
+    # The spread remembers a swing that has died. A live one shows in the latest value or in its speed.
+    is_live = np.hypot(frequency * run.excess(run.history.latest), run.history.change) > frequency * spread / 2
+    lasts = is_live & (spread > np.maximum(10 * run.tolerance, run.summary.peak / 5))
     return is_wave & lasts & (abs(run.excess(run.history.mean)) < spread)
 
 

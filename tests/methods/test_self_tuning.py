@@ -104,7 +104,7 @@ def test_noisy_infeasible_problems_stay_finite_and_near_the_least_violation(opti
 @on_both_paths
 @pytest.mark.parametrize("window", [4, 50])
 def test_it_works_with_windows(window, path):
-    x, dual = minimize(p1, 0.0, alx.at_most(1.0), optax.adam(0.01), 5000, path=path, update_examples=window)
+    x, dual = minimize(p1, 0.0, alx.at_most(1.0), optax.adam(0.01), 10_000, path=path, update_examples=window)
     close((x[-1], dual.multiplier), (1, 1), 0.01)
 
 

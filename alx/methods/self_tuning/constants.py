@@ -18,7 +18,7 @@ FORESIGHT = 2  # But no further than it takes v to change by this many times its
 HOLD = 2  # On the way to a bound from inside, λ is ready before it, with at most this many times the chord.
 NEWCOMER = 0.3  # The share of the gain that a row starts with. The others' λ may be far too much for it.
 LONGEST_STEP = 2  # A visit to an indexed row stands for at most this many. With more, λ forgets who was long violated.
-LEAP = 5  # An equality's term in the present v ignores a change of this many usual ones. No step made that.
+LEAP = 5  # A change of this many usual ones is no step's doing. Neither the lead nor an equality's term answers it.
 
 # The gain.
 NEAR = 3  # Within this fraction of its usual size, v counts as near the bound.
@@ -29,7 +29,7 @@ CALMING = 200  # Under noise alone the gain falls as 1 / (1 + t / this), so that
 RECOVERY = 0.1  # The gain rises by up to this much a step while v persists,
 DAMPING = 0.2  # and falls twice as fast while it rings, since ringing grows by itself.
 CHANCE = 0.35  # The ringing that noise alone may show: two and a half standard deviations.
-CREEP = 0.05  # It rises slower for a violation that is mostly gone, lest that set off ringing, down to this share.
+CREEP = 0.02  # It rises slower for a violation that is mostly gone, lest that set off ringing, down to this share.
 
 # The ceiling on λ, in units of the λ at which the penalty's gradient is as large as the loss's.
 MARGIN = 0.1  # Over the λ that holds v still. More would drown a noisy loss, and Adam is barely faster for it.

@@ -85,7 +85,10 @@ class Auto(Method):
             course, reach, focus.engaged, jnp.maximum(focus.mean(steps), 1), shared.updates.astype(float)
         )
         shared = shared._replace(damping=damping)
-        wanted, integral = control(rows, shared, allowed.holding, feedback, focus, steps)
+        # A leap is no trend: to be led, a change must be like those before it, and go on.
+        steady = c.LEAP * jnp.minimum(feedback.shared.course.stride, focus.rms(rows.last - memory.last))
+        led = rows._replace(trend=rows.trend.clip(-steady, steady))
+        wanted, integral = control(led, shared, allowed.holding, feedback, focus, steps)
         strain = strain_of(jnp.maximum(focus.rms(wanted), focus.rms(integral)), allowed.ceiling, course, shared.retreat)
         cut = jnp.maximum(strain, 1)  # All rows together, so that they keep their proportions.
         moved = jnp.where(shared.retreat.growth < c.DIVERGENCE, wanted / cut, 0)

@@ -1,11 +1,12 @@
 """`value_and_grad`: a constrained step in one call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from alx import _checks, _replicas
 from alx._replicas import AxisName
@@ -27,7 +28,7 @@ class Step(Protocol):
 def value_and_grad(terms: Callable[..., Any], has_aux: bool = False, axis_name: AxisName = None) -> Step:
     """`penalty`, `jax.grad` and `observe` in one call. It is the way to get the most from `auto`.
 
-    Now and then it also takes the loss's and each constraint's gradient apart, on the same forward pass, and hands
+    Now and then it also takes the loss's and each constraint's gradient apart, on the same batch, and hands
     `observe` a reading of them. That is about 55 times in the first 3,000 steps, and once in 200 after.
 
     Args:
@@ -69,7 +70,7 @@ def differentiate(
     axis_name: AxisName,
     finish: Callable[[PyTree, Array], PyTree] = lambda gradient, share: gradient,
 ) -> tuple[Array, Array, Any, PyTree, PyTree, PyTree]:
-    """One forward pass of `evaluate`, which returns a pooled loss, the values and anything else.
+    """Differentiate `evaluate`, which returns a pooled loss, the values and anything else. It is called once.
 
     Returns the loss, the penalty, that third thing, the gradient of loss + penalty, the violations and the
     readings. Every gradient goes through `finish`, along with how much of the loss is in it.
@@ -82,17 +83,40 @@ def differentiate(
         parts = jnp.stack([loss, *(term.pressure for term in terms)])
         return (parts, total(terms)), (loss, aux, [term.violation for term in terms])
 
-    (parts, penalty), pull, (loss, aux, violations) = jax.vjp(outputs, params, has_aux=True)
+    is_traced = _checks.is_traced((params, duals))
+    forward = functools.partial(jax.vjp, _traced_once(outputs) if is_traced else outputs, params, has_aux=True)
+    (parts, penalty), pull, (loss, aux, violations) = forward()
 
-    def gradient_of(mix: Array, of_penalty: float = 0.0) -> PyTree:
-        (gradient,) = pull((jnp.zeros_like(parts) + mix, jnp.full_like(penalty, of_penalty)))
+    def gradient_of(pull: Callable[..., Any], mix: Array, of_penalty: Array | float = 0.0) -> PyTree:
+        (gradient,) = pull((jnp.zeros_like(parts) + mix, jnp.zeros_like(penalty) + of_penalty))
         return finish(_replicas.mean_gradient(gradient, axis_name), mix[0])
 
-    readings = readings_when_due([dual for _, dual, _ in entries], gradient_of)
-    # The readings come first, so that their gradients are freed before this one is made.
-    the_loss, readings = lax.optimization_barrier((jnp.zeros(len(parts)).at[0].set(1), readings))
-    grads = gradient_of(the_loss, 1.0)
+    def apart(mix: Array) -> PyTree:
+        """Compiled, this runs the forward pass again. To share that, every step would have to store all of it."""
+        return gradient_of(forward()[1] if is_traced else pull, mix)
+
+    readings = readings_when_due([dual for _, dual, _ in entries], apart)
+    # A ratio is never negative. By waiting for one, this pass finds the readings' memory free again.
+    one = jnp.array([reading.ratio < 0 for reading in readings if reading], bool).any().astype(float) + 1
+    grads = gradient_of(pull, jnp.zeros(len(parts)).at[0].set(one), one)
     return loss, penalty, aux, grads, structure.unflatten(violations), structure.unflatten(readings)
+
+
+def _traced_once(function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
+    """`jax.jit`, for a function whose result may also hold what is no array."""
+    rest: list[Any] = []
+
+    @jax.jit
+    def arrays(params: PyTree) -> list[Any]:
+        leaves, structure = jax.tree.flatten(function(params))
+        rest[:] = structure, [None if _checks.is_traced(leaf) else leaf for leaf in leaves]
+        return [leaf if _checks.is_traced(leaf) else None for leaf in leaves]
+
+    def whole(params: PyTree) -> PyTree:
+        found, (structure, others) = arrays(params), rest
+        return structure.unflatten([other if leaf is None else leaf for leaf, other in zip(found, others, strict=True)])
+
+    return whole
 
 
 def _returned(result: Any, has_aux: bool) -> tuple[Any, ...]:

@@ -21,7 +21,9 @@ LONGEST_STEP = 2  # A visit to an indexed row stands for at most this many. With
 LEAP = 5  # A change of this many usual ones is no step's doing. Neither the lead nor an equality's term answers it.
 
 # The gain.
-NEAR = 3  # Within this fraction of its usual size, v counts as near the bound.
+NEAR = 0.33  # Within this share of its usual size, v counts as near the bound.
+ARRIVED = 0.4  # The share of steps with a λ from which v has reached its bound. A λ that rings is on for half.
+OUTSIDE = 0.33  # v is outside in full once its level is this share of its size, which that of noise seldom is.
 SHARE = 3  # Outside the bound, the proportional term alone takes λ to this fraction of its ceiling.
 IDLE = 0.05  # The share of the unit that is kept while v has no sign, so that a λ of 0 can still rise.
 JOLT = 1.5  # One step's change in v moves λ by its own size over this, at most. More would drown the loss under Adam.

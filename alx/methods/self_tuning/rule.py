@@ -85,8 +85,7 @@ class Auto(Method):
             course, reach, focus.engaged, jnp.maximum(focus.mean(steps), 1), shared.updates.astype(float)
         )
         shared = shared._replace(damping=damping)
-        # A leap is no trend: to be led, a change must be like those before it, and go on.
-        steady = c.LEAP * jnp.minimum(feedback.shared.course.stride, focus.rms(rows.last - memory.last))
+        steady = c.LEAP * feedback.shared.course.stride  # A leap is no trend.
         led = rows._replace(trend=rows.trend.clip(-steady, steady))
         wanted, integral = control(led, shared, allowed.holding, feedback, focus, steps)
         strain = strain_of(jnp.maximum(focus.rms(wanted), focus.rms(integral)), allowed.ceiling, course, shared.retreat)
@@ -127,7 +126,7 @@ def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus, steps
 
 def reach_of(rows: Row, course: Course, allowed: units.Allowance, focus: Focus, equality: bool) -> Array:
     """How far a typical violation may move λ: by its own size, or while the violation lasts, by what is of use."""
-    outside = ramp(c.NEAR * ratio(focus.mean(abs(rows.level) if equality else rows.level), course.scale))
+    outside = ramp(ratio(focus.mean(abs(rows.level) if equality else rows.level), c.OUTSIDE * course.scale))
     # Inside the bound, neither noise nor a small swing must switch λ on. It would hold v inside for good.
     inside = allowed.unit * course.signal**2 * course.far
     lasting = course.lasting * toward(inside, allowed.useful / c.SHARE, outside)
@@ -139,7 +138,7 @@ def control(
 ) -> tuple[Array, Array]:
     """λ and its integral part. What weighs v is from before it was seen, so that skewed noise adds no bias."""
     before: Shared = feedback.shared
-    pace = steps.clip(max=c.LONGEST_STEP) * (1 + c.HURRY * before.course.lasting**2) / c.INTEGRAL_TIME
+    pace = steps.clip(max=c.LONGEST_STEP) * (1 + c.HURRY * before.course.lasting**2 / steps) / c.INTEGRAL_TIME
     step, gain = before.damping.gain * pace * rows.last, shared.damping.gain
     if feedback.equality:  # The penalty brings this up to the present v, so there is no lag to lead.
         return feedback.clip(rows.integral + step + gain * rows.last), feedback.clip(rows.integral + step)
@@ -147,7 +146,8 @@ def control(
     share = jnp.where(typical > 0, ramp(c.NEWCOMER + ratio(rows.integral, typical)), 1)
     lead = toward(c.ROUGH_LEAD, c.LEAD, shared.course.smooth) / steps
     lead = jnp.minimum(lead, c.FORESIGHT * ratio(shared.course.size, shared.course.stride))
-    proportional = share * gain * toward(rows.level, rows.last + lead * rows.trend, signal)
+    # A row that is seldom seen is pushed on long after its v, when that is little more than noise in its λ.
+    proportional = share * gain / steps**0.5 * toward(rows.level, rows.last + lead * rows.trend, signal)
     # A slack row waits at the holding λ, up to what the proportional term cancels, so that its own λ stays 0.
     waiting = jnp.minimum(jnp.where(focus.chosen, share * holding, 0), -proportional)
     integral = jnp.maximum(feedback.clip(rows.integral + share * step), waiting)

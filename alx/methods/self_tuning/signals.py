@@ -87,6 +87,7 @@ class Course(NamedTuple):
         agreement: Their correlation, just now, with what they were about ten steps ago.
         persistence: The running mean of `agreement`: 1 if they keep their sign, and 0 if they are noise or ring.
         ringing: That of the opposite, with the past taken at its own size: 1 if they ring, however fast.
+        engaged: Over a long time, the share of steps on which a row was pushed on or broken.
         behind: By how many factors e they are behind schedule.
     """
 
@@ -99,6 +100,7 @@ class Course(NamedTuple):
     agreement: Array
     persistence: Array
     ringing: Array
+    engaged: Array
     behind: Array
 
     @property
@@ -121,8 +123,8 @@ class Course(NamedTuple):
 
     @property
     def far(self) -> Array:
-        """1 until they have come near the bound, and then less."""
-        return ramp(c.NEAR * ratio(self.size, self.span))
+        """1 while they are on their way to the bound from inside, and 0 once they are near it or have long arrived."""
+        return ramp(ratio(self.size, c.NEAR * self.span)) * ramp(1 - self.engaged / c.ARRIVED)
 
     def add(self, old: Row, new: Row, past: Array, focus: Focus, age: Array) -> "Course":
         change, now, fast = new.last - old.last, focus.rms(new.last), jnp.maximum(c.FAST, 1 / age)
@@ -146,6 +148,7 @@ class Course(NamedTuple):
             agreement=agreement,
             persistence=persistence,
             ringing=toward(self.ringing, -focus.mean(ratio(new.last, size) * ratio(past, echo)), c.SLOW),
+            engaged=toward(self.engaged, focus.engaged.astype(float), c.LONG),
             # A violation that comes up in mid-run starts one behind: the model has had its time to adapt.
             behind=jnp.where(focus.engaged, behind, 1),
         )

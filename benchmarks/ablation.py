@@ -111,12 +111,12 @@ def problem_trial(name, path):
     return lambda switch: [run(switch, np.bool_(adam)) <= tuning.TOLERANCE for adam in (True, False)]
 
 
-def trials(seeds):
+def trials(seeds, quick):
     """(name, path, switch -> whether each run passes)."""
     for path in PATHS:
         yield from ((name, path, trial) for name, trial in hazard_trials(path).items())
         yield from ((name, path, problem_trial(name, path)) for name in MANY_ROWS)
-    for path in ("gradients", "values"):
+    for path in () if quick else ("gradients", "values"):
         yield from ((name, path, job_trial(name, path, seeds)) for name in design.JOBS | further.JOBS)
         yield from ((name, path, job_trial(name, path, 1)) for name in design.CONVEX)
 
@@ -124,9 +124,10 @@ def trials(seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--quick", action="store_true", help="leave out the jobs")
     args = parser.parse_args()
     passes, changes, runs = collections.Counter(), collections.defaultdict(list), 0
-    for name, path, trial in trials(args.seeds):
+    for name, path, trial in trials(args.seeds, args.quick):
         whole = trial(None)
         runs, passes[None] = runs + len(whole), passes[None] + sum(whole)
         if not all(whole):

@@ -78,6 +78,7 @@ def train_nnx(step, model, optimizer, dual=None):
 
 
 @needs_nnx
+@pytest.mark.slow
 def test_nnx_with_dropout_and_batch_norm():
     from flax import nnx
 
@@ -101,6 +102,7 @@ def test_nnx_with_dropout_and_batch_norm():
 
 
 @needs_nnx
+@pytest.mark.slow
 def test_nnx_optimizer_passes_the_rest_of_the_model_to_constrained():
     from flax import nnx
 

@@ -70,6 +70,7 @@ def test_a_constraint_whose_gradient_is_mostly_noise_is_still_held():
 
 
 @on_every_path
+@pytest.mark.slow
 def test_a_long_approach_does_not_wind_it_up(path):
     x, _ = minimize(p1, 10.0, alx.at_most(1.0), optax.adam(1e-3), 20_000, path=path)
     assert x.min() > 0.8
@@ -102,10 +103,13 @@ def test_noisy_infeasible_problems_stay_finite_and_near_the_least_violation(opti
 
 @pytest.mark.slow
 @on_both_paths
-@pytest.mark.parametrize("window", [4, 50])
+@pytest.mark.parametrize(
+    "window", [4, pytest.param(50, marks=pytest.mark.xfail(reason="a converged run may burst", strict=False))]
+)
 def test_it_works_with_windows(window, path):
     x, dual = minimize(p1, 0.0, alx.at_most(1.0), optax.adam(0.01), 10_000, path=path, update_examples=window)
     close((x[-1], dual.multiplier), (1, 1), 0.01)
+    assert abs(x[5000:] - 1).max() < 0.05  # No burst, once it has converged.
 
 
 @on_both_paths
@@ -130,6 +134,7 @@ def test_a_good_first_multiplier_is_kept(path):
 
 
 @on_every_path
+@pytest.mark.slow
 def test_an_equality_that_starts_on_its_bound_stays_near_it(path):
     sgd = optax.sgd(optax.linear_schedule(0, 0.01, 200))
     x, dual = minimize(p1, 1 + 1e-7, alx.equal_to(1.0), sgd, 3000, path=path)

@@ -140,3 +140,21 @@ def test_sharded_parameters_stay_sharded_and_read_the_same(kind):
 def test_refusals(terms, has_aux, message):
     with pytest.raises((TypeError, ValueError), match=message):
         alx.value_and_grad(terms, has_aux)(1.0, alx.at_most(1.0))
+
+
+def test_terms_is_traced_once_and_may_return_what_is_no_array():
+    calls = []
+
+    def terms(w):
+        calls.append(w)
+        return w @ w, w.sum(), {"label": "text", "w": w}
+
+    @jax.jit
+    def step(w, dual):
+        (_, aux), gradient, dual = alx.value_and_grad(terms, has_aux=True)(w, dual)
+        assert aux["label"] == "text"
+        return aux["w"], gradient, dual
+
+    w, gradient, dual = step(jnp.ones(2), alx.at_most(1.0, multiplier_init=0.5))
+    assert len(calls) == 1
+    close((w, gradient, unit(dual)), (np.ones(2), np.full(2, 2.5), 2))

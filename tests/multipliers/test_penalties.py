@@ -59,6 +59,7 @@ def test_a_wrong_tree_is_named():
         alx.penalty(duals, {"a": 1.0, "b": 1.0}, axis_name="batch")
 
 
+@pytest.mark.slow
 def test_a_tree_gives_what_its_states_give_one_by_one():
     rules = [alx.methods.auto(), alx.methods.phr(1.0), alx.methods.phr(2.0), alx.methods.rectified()]
     duals = {f"c{i}": alx.at_most(0.1 * i, method=rules[i % 4], multiplier_init=i) for i in range(8)}

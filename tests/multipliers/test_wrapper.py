@@ -25,6 +25,7 @@ def test_it_takes_the_steps_of_value_and_grad():
     close((path, state.duals.multiplier), (expected, dual.multiplier), 1e-4)
 
 
+@pytest.mark.slow
 def test_cadence_and_loss_come_from_extra_arguments():
     duals = [
         alx.init(0.0),

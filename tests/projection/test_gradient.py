@@ -84,6 +84,7 @@ def test_it_chains_into_projected_gradient_descent():
     close(descend(tx, toward([3.0, 1.0]), [0.0, 0.0], 200)[0][-1], [2, -1], 1e-5)
 
 
+@pytest.mark.slow
 def test_any_pytree_of_any_numbers():
     params = {"a": [1, np.float64(2)], "b": (np.zeros((1, 1)), None), "unread": jnp.ones(2, jnp.bfloat16)}
     grads = {"a": [3, 1.0], "b": (np.full((1, 1), 2), None), "unread": jnp.ones(2, jnp.bfloat16)}

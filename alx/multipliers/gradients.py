@@ -1,6 +1,5 @@
 """`value_and_grad`: a constrained step in one call."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Protocol, Unpack
 
@@ -84,8 +83,8 @@ def differentiate(
         return (parts, total(terms)), (loss, aux, [term.violation for term in terms])
 
     is_traced = _checks.is_traced((params, duals))
-    forward = functools.partial(jax.vjp, _traced_once(outputs) if is_traced else outputs, params, has_aux=True)
-    (parts, penalty), pull, (loss, aux, violations) = forward()
+    function = _traced_once(outputs) if is_traced else outputs
+    (parts, penalty), pull, (loss, aux, violations) = jax.vjp(function, params, has_aux=True)
 
     def gradient_of(pull: Callable[..., Any], mix: Array, of_penalty: Array | float = 0.0) -> PyTree:
         (gradient,) = pull((jnp.zeros_like(parts) + mix, jnp.zeros_like(penalty) + of_penalty))
@@ -93,7 +92,7 @@ def differentiate(
 
     def apart(mix: Array) -> PyTree:
         """Compiled, this runs the forward pass again. To share that, every step would have to store all of it."""
-        return gradient_of(forward()[1] if is_traced else pull, mix)
+        return gradient_of(jax.vjp(function, params, has_aux=True)[1] if is_traced else pull, mix)
 
     readings = readings_when_due([dual for _, dual, _ in entries], apart)
     # A ratio is never negative. By waiting for one, this pass finds the readings' memory free again.

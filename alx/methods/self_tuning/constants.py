@@ -60,7 +60,7 @@ YOUNG = 50  # Before this a surge is the loss's doing.
 
 # Readings.
 SPACING = 8  # One is due when the run has grown by this fraction: about 55 in 3,000 steps.
-LONGEST_GAP = 200  # Between two. At two backward passes each, that costs under 1%.
+LONGEST_GAP = 200  # Between two. At two passes each, that costs 1%.
 
 # With no reading, and a loss that is missing or at rest, nothing gives λ a unit. It is searched for.
 UNPUSHED = 3  # Updates before the search starts. They show whether the loss moves by itself, even after a rate of 0.

@@ -45,7 +45,8 @@ class Auto(Method):
 
     def init_shared(self) -> Shared:
         zero, none = jnp.zeros(()), jnp.zeros((), jnp.int32)
-        course, loss = (kind(Range(zero, zero), *[zero] * (len(kind._fields) - 1)) for kind in (Course, Loss))
+        course = Course(Range(zero, zero), *[zero] * (len(Course._fields) - 1))
+        loss = Loss(Range(zero, zero), *[zero] * (len(Loss._fields) - 1))
         gradients = Gradients(zero, zero, zero, none - 1)
         return Shared(none, course, loss, gradients, Damping(zero, zero, zero), Retreat(zero, zero, zero), zero, zero)
 
@@ -62,7 +63,7 @@ class Auto(Method):
 
     def wants_reading(self, shared: Shared, states: int) -> Array:
         read_at = shared.gradients.read_at
-        # Each state costs a backward pass of its own, so many of them are each read less often.
+        # Each state costs a pass of its own, so many of them are each read less often.
         gap = jnp.minimum(read_at.astype(float) / c.SPACING, c.LONGEST_GAP) * states**0.5
         is_usual = shared.retreat.last <= c.RETREAT * shared.course.span  # In a divergence, gradients tell nothing.
         return is_usual & ((shared.updates - read_at).astype(float) >= jnp.maximum(gap, 1))

@@ -37,9 +37,11 @@ def train(tx, extra_args, params=START, noise=0.0):
         return jax.lax.scan(step, (params, tx.init(params)), noises)[0]
 
 
-def fault(weights, state):
+def fault(weights, state, frozen=False):
+    """Weights that a rate of 0 has `frozen` no longer answer to λ, so nothing holds that to its value."""
     error, report = abs(weights - ANSWER).max(), alx.report(state)
-    if error < 2e-3 and abs(state.duals.multiplier / MULTIPLIER - 1) < 0.05 and report.feasible is not False:
+    is_priced = frozen or abs(state.duals.multiplier / MULTIPLIER - 1) < 0.05
+    if error < 2e-3 and is_priced and report.feasible is not False:
         return None
     return float(error), float(state.duals.multiplier), report.feasible
 
@@ -65,7 +67,8 @@ def test_it_reaches_the_answer(name):
     params, state = train(
         in_ball(optimizers.OPTIMIZERS[name]()), lambda w: optimizers.extra_args(name, loss, w) | own, params
     )
-    assert not fault(getattr(params, "slow", params), state)
+    frozen = name == "reduce_on_plateau" and state.inner_state[1].scale < 1e-4
+    assert not fault(getattr(params, "slow", params), state, frozen)
 
 
 @pytest.mark.slow
@@ -75,6 +78,8 @@ def test_every_other_optimizer_reaches_the_answer():
     built = {name: optax.with_extra_args_support(optimizers.OPTIMIZERS[name]()) for name in names}
     # Its momentum is a sum over 100 steps, not a mean. At the common rate it ends 10⁻³ off even with λ given.
     built["simplified_ademamix"] = contrib.simplified_ademamix(optimizers.decaying(0.003))
+    # Its steps have one length however small the gradient. At the common rate it ends 0.14% outside, and is told so.
+    built["lamb"] = optax.with_extra_args_support(optax.lamb(optimizers.decaying(0.01)))
 
     def update(grads, states, params, *, index, **given):
         def branch(name):

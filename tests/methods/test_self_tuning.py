@@ -32,6 +32,35 @@ def test_hazards(name, path):
     assert hazard.is_right(*jax.device_get(compiled(path)(hazards.arrays(hazard.setting))))
 
 
+@functools.cache
+def switchable(path):
+    return ablation.switchable(functools.partial(hazards.run, ablation.PATHS[path]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("constant", "name", "path"),
+    [
+        ("RECOVERY", "a rate of 0 for 500 steps", "gradients"),
+        ("DAMPING", "SGD at a high rate", "gradients"),
+        ("MARGIN", "an impossible bound for 2,000 steps", "gradients"),
+        ("VANISHING", "an impossible bound throughout", "gradients"),
+        ("FLAT", "a bound that falls once the loss is at its minimum", "gradients"),
+        ("OUTLIER", "five readings of 10⁶", "gradients"),
+        ("DIVERGENCE", "the same, with more noise and a rate of 0.1", "gradients"),
+        ("SEARCH", "plain, Adam", "no loss"),
+        ("CATCH_UP", "plain, SGD", "no loss"),
+        ("LAST_GUESS", "the same, under noise", "no loss"),
+    ],
+)
+def test_a_hazard_fails_without_its_clause(constant, name, path):
+    hazard = hazards.HAZARDS[name]
+    with jax.numpy_dtype_promotion("standard"):
+        runs = [switchable(path)(switch, hazards.arrays(hazard.setting)) for switch in (None, constant)]
+    with np.errstate(all="ignore"):
+        assert [hazard.is_right(*run) for run in runs] == [True, False]
+
+
 @on_both_paths
 def test_units_and_an_offset_change_no_step(path):
     setting = hazards.Setting(0.2 * hazards.GAUSSIAN, adam=False, start=3.0)

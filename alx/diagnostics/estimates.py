@@ -62,7 +62,7 @@ def of_history(history: History, count: Any, chances: int = 1) -> Estimate:
     """
     z, steps = -special.ndtri(ALPHA / chances), np.maximum(count, 1)
     noise = np.sqrt(np.maximum(history.spread**2 - history.wander**2, 0))  # About the level.
-    persistence = np.maximum(_over(INDEPENDENCE * noise, history.roughness), 1)
+    persistence = np.maximum(quotient(INDEPENDENCE * noise, history.roughness), 1)
 
     def around(value: Any, error: Any, margin: Any, readings: Any) -> Estimate:
         # A sample that is short of rare events has too small a spread as well, so allow for some more of them.
@@ -71,7 +71,7 @@ def of_history(history: History, count: Any, chances: int = 1) -> Estimate:
 
     readings = steps * (2 * FIFTH - 1) / FIFTH**2  # In a plain mean that is as precise.
     # The less that averaging shrinks the noise, the fewer independent readings the wander itself rests on.
-    shrinkage = np.maximum(1 - _over(history.wander, history.spread), ALPHA)
+    shrinkage = np.maximum(1 - quotient(history.wander, history.spread), ALPHA)
     error = np.maximum(history.spread / np.sqrt(readings), WANDER * history.wander / shrinkage)
     fifth = around(history.mean, error, z * error, readings).only(count >= FEW)
 
@@ -102,7 +102,7 @@ def _cut(longer: Estimate, shorter: Estimate) -> Estimate:
     return either(agree, Estimate(np.clip(sharper.value, low, high), sharper.error, low, high), shorter)
 
 
-def _over(numerator: Any, denominator: Any) -> Any:
+def quotient(numerator: Any, denominator: Any) -> Any:
     return np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator > 0)
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from alx.diagnostics.estimates import Estimate, outside, readings_of
+from alx.diagnostics.estimates import Estimate, outside, quotient, readings_of
 from alx.diagnostics.verdicts import label_of, runs_away, worst_of
 from alx.multipliers.history import FIFTH, FORTIETH, History, Summary
 from alx.multipliers.state import DualState
@@ -114,7 +114,7 @@ def oscillates(run: Run) -> Any:
     """The value swings smoothly about its bound, for three cycles or more, and the swing is not dying down."""
     spread = run.history.spread
     # For a sine of ω radians a step, roughness is 0.9·ω²·spread. For independent noise it is 2·spread.
-    frequency = np.sqrt(np.divide(run.history.roughness / 0.9, spread, out=np.zeros_like(spread), where=spread > 0))
+    frequency = np.sqrt(quotient(run.history.roughness / 0.9, spread))
     is_wave = (10 * run.history.roughness < spread) & (run.count * frequency > 3 * 2 * np.pi)
     # The spread remembers a swing that has died. A live one shows in the latest value or in its speed.
     is_live = np.hypot(frequency * run.excess(run.history.latest), run.history.change) > frequency * spread / 2

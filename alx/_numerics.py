@@ -8,9 +8,14 @@ from jax import Array, lax
 
 def is_finite(x: Array) -> Array:
     """`jnp.isfinite`, read off the exponent's bits, since fast math takes every float to be finite."""
+    return exponent(x) < jnp.finfo(x.dtype).maxexp
+
+
+def exponent(x: Array) -> Array:
+    """⌊log₂|x|⌋ as an int16, read off its bits. That of 0 is below any other."""
     info = jnp.finfo(x.dtype)
-    exponent = (2**info.nexp - 1) << info.nmant
-    return lax.bitcast_convert_type(x, jnp.dtype(f"int{info.bits}")) & exponent != exponent
+    biased = lax.bitcast_convert_type(x, jnp.dtype(f"int{info.bits}")) >> info.nmant & (2**info.nexp - 1)
+    return (biased + info.minexp - 1).astype(jnp.int16)
 
 
 def plus(count: Array, more: Array | int) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from flax import serialization
 
+from alx._numerics import exponent
 from alx.methods.protocol import Method
 from alx.methods.self_tuning.constants import LEAD
 from alx.methods.self_tuning.rule import Auto
@@ -147,6 +148,7 @@ def _parts_of_format_1(like: DualState, saved: Saved) -> Saved:
         Sum(ledger["window_sum"], ledger["window_sum_low"]),
         ledger["window_size"].astype(jnp.int32) + ledger["window_size_low"].astype(jnp.int32),
         *(ledger[field] for field in ("typical_weight", "observations", "updates", "updated_at")),
+        exponent(ledger["peak"]),
     )
     counts = Clock.at_start()._replace(
         examples=Sum(clock["examples"], clock["examples_low"]),

@@ -13,7 +13,7 @@ import numpy as np
 
 from alx.methods.self_tuning import constants
 from benchmarks import hazards, problems, tuning
-from benchmarks.jobs import design, further, scoring, training
+from benchmarks.jobs import design, further, scoring, strict, training
 
 NEVER = 1e30
 # Each constant, with the value at which its clause does nothing.
@@ -25,7 +25,6 @@ OFF = {
     "HOLD": 0,
     "NEWCOMER": 1,
     "LEAP": 0,
-    "NEAR": 1 / NEVER,
     "ARRIVED": NEVER,
     "SHARE": NEVER,
     "IDLE": 0,
@@ -39,6 +38,7 @@ OFF = {
     "DOUBT": 0,
     "TRUST": 0,
     "CATCH_UP": 0,
+    "STALL": 0,
     "MOST_BEHIND": NEVER,
     "HELD": NEVER,
     "UNMET": 1,
@@ -117,7 +117,7 @@ def trials(seeds, quick):
         yield from ((name, path, trial) for name, trial in hazard_trials(path).items())
         yield from ((name, path, problem_trial(name, path)) for name in MANY_ROWS)
     for path in () if quick else ("gradients", "values"):
-        yield from ((name, path, job_trial(name, path, seeds)) for name in design.JOBS | further.JOBS)
+        yield from ((name, path, job_trial(name, path, seeds)) for name in design.JOBS | further.JOBS | strict.JOBS)
         yield from ((name, path, job_trial(name, path, 1)) for name in design.CONVEX)
 
 

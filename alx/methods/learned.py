@@ -99,9 +99,9 @@ class Network(Method):
         return self.size.init(multiplier, False)
 
     def penalty_all(
-        self, multiplier: Array, memory: PyTree, shared: Learner, violation: Array, equality: bool
+        self, multiplier: Array, memory: PyTree, shared: Learner, violation: Array, scale: Array, equality: bool
     ) -> Array:
-        return self.size.penalty_all(multiplier, memory, shared.size, violation, False)
+        return self.size.penalty_all(multiplier, memory, shared.size, violation, scale, False)
 
     def admit(self, violation: Array) -> Array:
         return self.size.admit(violation)

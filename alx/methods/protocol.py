@@ -24,6 +24,7 @@ class Feedback(NamedTuple):
         equality: Whether the constraint is an equality, as a Python bool.
         observations: How many the window holds.
         shared: The memory that all the state's multipliers share.
+        scale: 1, or less for an element whose bound and violations are both far smaller than others of its state.
     """
 
     violation: Array
@@ -36,10 +37,16 @@ class Feedback(NamedTuple):
     equality: bool
     observations: Any = 1
     shared: PyTree = None
+    scale: Any = 1.0
 
     def clip(self, multiplier: Array) -> Array:
         """The nearest allowed multiplier."""
         return jnp.clip(multiplier, self.floor, self.ceiling)
+
+    def in_one_unit(self) -> "Feedback":
+        """The same for v / scale, whose multiplier is λ·scale."""
+        values = {name: getattr(self, name) / self.scale for name in ("violation", "bound")}
+        return self._replace(**values, floor=self.floor * self.scale, ceiling=self.ceiling * self.scale, scale=1.0)
 
 
 class Reading(NamedTuple):
@@ -126,8 +133,10 @@ class Method(struct.PyTreeNode, kw_only=True):
         """The memory that the method keeps once for all the multipliers of a state."""
         return None
 
-    def penalty_all(self, multiplier: Array, memory: PyTree, shared: PyTree, violation: Array, equality: bool) -> Array:
-        """`penalty` on arrays, for a method whose penalty reads the shared memory."""
+    def penalty_all(
+        self, multiplier: Array, memory: PyTree, shared: PyTree, violation: Array, scale: Array, equality: bool
+    ) -> Array:
+        """`penalty` on arrays, for a method whose penalty reads the shared memory. `scale` is as in `Feedback`."""
         return mapped(lambda lam, own, v: self.penalty(lam, own, v, equality), violation)(multiplier, memory, violation)
 
     def update_all(
@@ -138,7 +147,8 @@ class Method(struct.PyTreeNode, kw_only=True):
         def update(multiplier: Array, memory: PyTree, own: dict[str, Any]) -> tuple[Array, PyTree]:
             return self.update(multiplier, memory, feedback._replace(**own))
 
-        own = {name: getattr(feedback, name) for name in ("violation", "updates", "steps", "bound", "observations")}
+        names = "violation", "updates", "steps", "bound", "observations", "scale"
+        own = {name: getattr(feedback, name) for name in names}
         return *mapped(update, seen)(multiplier, memory, own), feedback.shared
 
     def weigh(self, shared: PyTree, samples: Samples) -> tuple[Array, PyTree]:

@@ -1,21 +1,25 @@
 """`value_and_grad`: a constrained step in one call."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol, Unpack
+from typing import Any, Protocol, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from alx import _checks, _replicas
+from alx import _checks, _replicas, _trees
 from alx._replicas import AxisName
 from alx._trees import PyTree
+from alx.methods.protocol import Reading
 from alx.multipliers.measurement import Measurement, checked
 from alx.multipliers.observation import CadenceOptions, Duals, observe
 from alx.multipliers.penalties import differentiable, terms_of, total
 from alx.multipliers.pooling import over_replicas
 from alx.multipliers.readings import readings_when_due
 from alx.multipliers.state import pair_up
+
+T = TypeVar("T")
 
 
 class Step(Protocol):
@@ -80,42 +84,45 @@ def differentiate(
         loss, values, aux = evaluate(params)
         terms, _ = terms_of(duals, values, axis_name)
         parts = jnp.stack([loss, *(term.pressure for term in terms)])
+        aux = jax.tree.map(lambda leaf: leaf if _checks.is_traced(leaf) else Constant(leaf), aux)
         return (parts, total(terms)), (loss, aux, [term.violation for term in terms])
 
-    is_traced = _checks.is_traced((params, duals))
-    function = _traced_once(outputs) if is_traced else outputs
-    (parts, penalty), pull, (loss, aux, violations) = jax.vjp(function, params, has_aux=True)
+    # Compiled, a reading runs the forward pass again. To share that, every step would have to store all of it.
+    shared = None if _checks.is_traced((params, duals)) else jax.vjp(outputs, params, has_aux=True)
+    traced_once = jax.jit(outputs)
 
-    def gradient_of(pull: Callable[..., Any], mix: Array, of_penalty: Array | float = 0.0) -> PyTree:
+    def descend(mix: Array, of_penalty: float) -> tuple[PyTree, Array, Any]:
+        (parts, penalty), pull, rest = shared or jax.vjp(traced_once, params, has_aux=True)
         (gradient,) = pull((jnp.zeros_like(parts) + mix, jnp.zeros_like(penalty) + of_penalty))
-        return finish(_replicas.mean_gradient(gradient, axis_name), mix[0])
+        return finish(_replicas.mean_gradient(gradient, axis_name), mix[0]), penalty, rest
 
-    def apart(mix: Array) -> PyTree:
-        """Compiled, this runs the forward pass again. To share that, every step would have to store all of it."""
-        return gradient_of(jax.vjp(function, params, has_aux=True)[1] if is_traced else pull, mix)
-
-    readings = readings_when_due([dual for _, dual, _ in entries], apart)
-    # A ratio is never negative. By waiting for one, this pass finds the readings' memory free again.
-    one = jnp.array([reading.ratio < 0 for reading in readings if reading], bool).any().astype(float) + 1
-    grads = gradient_of(pull, jnp.zeros(len(parts)).at[0].set(one), one)
+    readings = readings_when_due([dual for _, dual, _ in entries], lambda mix: descend(mix, 0.0)[0])
+    loss_alone = jnp.zeros(len(entries) + 1).at[0].set(1)
+    grads, penalty, (loss, aux, violations) = _after(readings, lambda: descend(loss_alone, 1.0))
+    aux = _trees.edit_nodes(aux, Constant, lambda constant: constant.value)
     return loss, penalty, aux, grads, structure.unflatten(violations), structure.unflatten(readings)
 
 
-def _traced_once(function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
-    """`jax.jit`, for a function whose result may also hold what is no array."""
-    rest: list[Any] = []
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Constant:
+    """Carries what is not traced, and may be no array, out of a traced function."""
 
-    @jax.jit
-    def arrays(params: PyTree) -> list[Any]:
-        leaves, structure = jax.tree.flatten(function(params))
-        rest[:] = structure, [None if _checks.is_traced(leaf) else leaf for leaf in leaves]
-        return [leaf if _checks.is_traced(leaf) else None for leaf in leaves]
+    value: Any
 
-    def whole(params: PyTree) -> PyTree:
-        found, (structure, others) = arrays(params), rest
-        return structure.unflatten([other if leaf is None else leaf for leaf, other in zip(found, others, strict=True)])
 
-    return whole
+def _after(readings: list[Reading | None], function: Callable[[], T]) -> T:
+    """`function()`, in a branch that waits for the readings. XLA would else need memory for both at once."""
+    ratios = [reading.ratio for reading in readings if reading]
+    if not _checks.is_traced(ratios):
+        return function()
+    never = (jnp.array(ratios) < 0).any()
+    return lax.cond(never, lambda: jax.tree.map(_blank, function()), function)
+
+
+def _blank(leaf: Any) -> Any:
+    """Typed as `leaf` is, without the work of computing it."""
+    return leaf if getattr(leaf, "dtype", None) == jax.dtypes.float0 else jnp.zeros_like(leaf)
 
 
 def _returned(result: Any, has_aux: bool) -> tuple[Any, ...]:

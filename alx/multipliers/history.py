@@ -54,7 +54,7 @@ class History(NamedTuple):
 
     @classmethod
     def empty(cls, shape: tuple[int, ...]) -> "History":
-        return cls._make([jnp.zeros(shape)] * (len(cls._fields) - 1) + [jnp.zeros(shape, jnp.int32)])
+        return cls._make([jnp.zeros(shape)] * (len(cls._fields) - 1) + [jnp.zeros(shape, jnp.int16)])
 
     def add(
         self, value: Array, share: Array, excess_at: Callable[[Array], Array], multiplier: Array, count: Array

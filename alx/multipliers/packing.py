@@ -13,6 +13,7 @@ from alx._trees import PyTree
 
 Packed = dict[str, Array]
 HALF = 16  # Bits. A float32 holds each half of an int32 exactly.
+COUNTS = jnp.int16, jnp.int32
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,14 @@ class Slot:
     array: str
     start: int
     shape: tuple[int, ...]
-    halved: bool
+    halved: str | None  # The count's own dtype, if it is.
 
     def read(self, packed: Packed) -> Array:
         array, size = packed[self.array], math.prod(self.shape)
         part = array[..., self.start : self.start + size]
         if self.halved:
             low = array[..., self.start + size : self.start + 2 * size]
-            part = part.astype("int32") << HALF | low.astype("int32")
+            part = (part.astype("int32") << HALF | low.astype("int32")).astype(self.halved)
         return part.reshape(array.shape[:-1] + self.shape)
 
 
@@ -54,9 +55,9 @@ def pack(label: str, rows: PyTree, shared: PyTree, shape: tuple[int, ...]) -> tu
     slots = []
     for i, leaf in enumerate(map(jnp.asarray, leaves)):
         lead = shape if i < count else ()
-        halved = not lead and leaf.dtype == jnp.int32  # So that a scalar constraint is one array.
+        halved = leaf.dtype.name if not lead and leaf.dtype in COUNTS else None  # So a scalar constraint is one array.
         flat = leaf.reshape(*lead, math.prod(leaf.shape[len(lead) :]))
-        parts = [half.astype(float) for half in (flat >> HALF, flat & (2**HALF - 1))] if halved else [flat]
+        parts = [half.astype(float) for half in _halves(flat.astype("int32"))] if halved else [flat]
         name = f"{label}_{'rows' if lead else 'shared'}_{_dtype_name(parts[0].dtype)}"
         group = groups.setdefault(name, [])
         slots.append(Slot(name, sum(part.shape[-1] for part in group), leaf.shape[len(lead) :], halved))
@@ -69,6 +70,10 @@ def pack(label: str, rows: PyTree, shared: PyTree, shape: tuple[int, ...]) -> tu
 def unpack(slots: PyTree, packed: Packed) -> PyTree:
     """Any part of `Layout.record`, with its arrays in place of its slots."""
     return jax.tree.map(lambda slot: slot.read(packed), slots)
+
+
+def _halves(count: Array) -> tuple[Array, Array]:
+    return count >> HALF, count & (2**HALF - 1)
 
 
 def _dtype_name(dtype: Any) -> str:

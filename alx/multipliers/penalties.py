@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from alx._numerics import greatest, is_finite, ratio
+from alx._numerics import exponent, greatest, is_finite, ratio
 from alx._replicas import AxisName
 from alx._trees import PyTree, map_alike
 from alx.multipliers import indexed, pooling, samples
 from alx.multipliers.measurement import Measurement
+from alx.multipliers.scales import scales_of
 from alx.multipliers.sides import Kind, net_multiplier, side_multipliers, to_sides, violation_of
 from alx.multipliers.state import DualState, pair_up, parts_of
 
@@ -53,7 +54,8 @@ def pressure(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = N
     """For each state, the number whose gradient `read_gradients` takes. The arguments are those of `penalty`.
 
     For one constraint it is the violation. For an array it is Σ d·v, where d is λ scaled to an RMS of 1; until
-    there is a λ, d marks the elements that are broken, or else the one nearest its bound.
+    there is a λ, d marks the elements that are broken, or else the one nearest its bound. Elements in far smaller
+    units than the rest are first brought to their size.
 
     Example:
         >>> float(jax.grad(lambda g: alx.pressure(alx.at_least(1.0), g))(3.0))
@@ -117,10 +119,13 @@ def _terms(state: DualState, measured: Measurement) -> Terms:
     def summed(terms: Array) -> Array:
         return jnp.where(present, share * terms, 0).sum()
 
-    term = shared.method.penalty_all(rows.multiplier, rows.memory, shared.memory, violation, state.kind == "equal_to")
+    seen, equality = lax.stop_gradient(violation), state.kind == "equal_to"
+    magnitude = jnp.maximum(rows.window.magnitude, exponent(jnp.where(present & is_finite(seen), seen, 0)))
+    scale = scales_of(state.kind, rows.bound, magnitude)
+    term = shared.method.penalty_all(rows.multiplier, rows.memory, shared.memory, violation, scale, equality)
     # A rectifier would hide a bad value behind a zero slope.
     held = term + violation * jnp.where(is_finite(violation), 0, jnp.nan)
-    direction = _direction(state.kind, rows.multiplier, lax.stop_gradient(violation), present)
+    direction = _direction(state.kind, rows.multiplier * scale, seen / scale, present) / scale
     return Terms(summed(held), summed(direction * violation), observed)
 
 

@@ -77,8 +77,11 @@ def readings_when_due(states: list[DualState], gradient_of: Callable[[Array], Py
         )
 
     def take_all() -> Reading:
+        def in_branch(turn: Turn) -> Turn:  # XLA would else hoist the forward pass, and keep all that it computes.
+            return lax.cond(turn.pending[1:].any(), take, lambda turn: turn._replace(pending=none.taken), turn)
+
         start = Turn(due | (slots == 0) & due.any(), zeros(), none)
-        return lax.while_loop(lambda turn: turn.pending.any(), take, start).readings
+        return lax.while_loop(lambda turn: turn.pending.any(), in_branch, start).readings
 
     def zeros() -> list[Array]:
         """Typed as a gradient is, in its sharding and in what it varies over. XLA drops the pass itself."""

@@ -6,6 +6,7 @@ from jax import Array
 from alx._numerics import is_finite, ratio
 from alx._trees import all_finite, mapped, select
 from alx.methods.protocol import Feedback, Reading
+from alx.multipliers.scales import scales_of
 from alx.multipliers.sides import Kind, excess_of, least_side, net_multiplier, value_of, violation_of
 from alx.multipliers.state import Rows, Shared
 
@@ -80,4 +81,5 @@ def _feedback(kind: Kind, rows: Rows, shared: Shared) -> Feedback:
         equality=kind == "equal_to",
         observations=rows.window.size,
         shared=shared.memory,
+        scale=scales_of(kind, rows.bound, rows.window.magnitude),
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from alx._numerics import is_finite, plus, ratio
+from alx._numerics import exponent, is_finite, plus, ratio
 from alx._trees import select
 from alx.multipliers.sums import Sum
 
@@ -22,6 +22,7 @@ class Window(NamedTuple):
         observations: Observations in all.
         updates: Windows closed.
         updated_at: `Clock.steps` when the last one closed.
+        magnitude: The binary exponent of the greatest |v| so far.
     """
 
     total: Sum
@@ -30,11 +31,12 @@ class Window(NamedTuple):
     observations: Array
     updates: Array
     updated_at: Array
+    magnitude: Array
 
     @classmethod
     def empty(cls, shape: tuple[int, ...]) -> "Window":
         zero, none = jnp.zeros(shape), jnp.zeros(shape, jnp.int32)
-        return cls(Sum(zero, zero), none, zero, none, none, none)
+        return cls(Sum(zero, zero), none, zero, none, none, none, exponent(zero))
 
     def typical_with(self, weight: Array) -> Array:
         """The typical weight, once an observation of `weight` is taken in."""
@@ -47,6 +49,7 @@ class Window(NamedTuple):
             size=plus(self.size, 1),
             typical_weight=self.typical_with(weight),
             observations=plus(self.observations, 1),
+            magnitude=jnp.maximum(self.magnitude, exponent(violation)),
         )
 
     def mean(self) -> Array:

@@ -9,7 +9,7 @@ import json
 import jax
 import numpy as np
 
-from benchmarks.jobs import design, further, held_out, scoring, search, training
+from benchmarks.jobs import design, further, held_out, scoring, search, strict, training
 from benchmarks.jobs.job import in_units
 
 # (Factor on the loss, factor on the constraint, offset of the loss). Each seed takes the next.
@@ -77,7 +77,7 @@ def main():
     parser.add_argument("--tune", action="store_true", help="tune the baselines again, and rewrite marks.json")
     parser.add_argument("--held-out", action="store_true", help="the jobs not looked at while designing auto")
     args = parser.parse_args()
-    seen = {"design": design.JOBS, "further": further.JOBS, "convex": design.CONVEX}
+    seen = {"design": design.JOBS, "further": further.JOBS | strict.JOBS, "convex": design.CONVEX}
     groups = {"held-out": held_out.JOBS} if args.held_out else seen
     if args.jobs:
         known = [*groups, *(name for names in groups.values() for name in names)]

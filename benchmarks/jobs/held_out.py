@@ -5,157 +5,156 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import alx
 from benchmarks.jobs.job import Job, on_all
-from benchmarks.jobs.parts import cross_entropy, decaying_adam, digits, layers, minibatch, mlp
+from benchmarks.jobs.parts import cross_entropy, decaying_adam, dense, digits, layers, minibatch, mlp
 
 
-def fisher_critic():
-    """A Fisher GAN's critic, between two spirals: the greatest gap in its means, at a mean square of 1."""
+def early_exits():
+    """A digits classifier may halt after any of four narrow blocks. It may use 1.1 of them on average."""
+    train, _ = digits()
+    depth, width = 4, 6
 
-    def sample(key, size):
-        noise = jax.random.normal(key, (2, size, 3))
-        angle = 1.2 * noise[..., :1] + jnp.array([[[0.0]], [[0.6]]])
-        return (1 + 0.3 * noise[..., :1]) * jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], -1) + 0.1 * noise[..., 1:]
-
-    def terms(params, x):
-        score = mlp(params, x, jax.nn.silu)[..., 0]
-        return score[1].mean() - score[0].mean(), {"square": jnp.mean(score**2)}
-
-    return Job(
-        init=lambda key: layers(key, (2, 24, 24, 1)),
-        terms=terms,
-        draw=lambda key, params, step: sample(key, 32),
-        bounds={"square": ("equal_to", np.float32(1))},
-        optimizer=decaying_adam(5e-3, 1500),
-        steps=1500,
-        repeats=1,
-        evaluate=on_all(terms, sample(jax.random.key(1), 8192)),
-        usual="ascent",
-    )
-
-
-def swing_up():
-    """A pendulum is swung upright with the least effort, by direct collocation: 60 equalities for its motion."""
-    knots, interval = 30, 0.15
-
-    def terms(path, batch):
-        angle = jnp.concatenate([jnp.zeros(1), path["angle"], jnp.full(1, np.pi)])
-        speed = jnp.pad(path["speed"], 1)
-        slopes = jnp.stack([speed, -jnp.sin(angle) - 0.1 * speed])
-        change = (slopes[:, 1:] + slopes[:, :-1]) / 2 + jnp.stack([jnp.zeros(knots), path["torque"]])
-        defects = jnp.diff(jnp.stack([angle, speed])) - interval * change
-        return interval * jnp.sum(path["torque"] ** 2), {"defects": defects.ravel()}
+    def terms(params, batch):
+        x, y = batch
+        hidden, going_on, loss, used = jnp.zeros((len(x), width)), 1.0, 0.0, 0.0
+        for i, (block, head) in enumerate(params):
+            hidden += jnp.tanh(dense(block, jnp.concatenate([x, hidden], -1)))
+            out = dense(head, hidden)
+            halts = jax.nn.sigmoid(out[:, 0]) if i < depth - 1 else 1.0
+            loss, used = loss + going_on * halts * cross_entropy(out[:, 1:], y), used + going_on
+            going_on *= 1 - halts
+        return loss.mean(), {"blocks": used.mean()}
 
     def init(key):
-        noise = 0.1 * jax.random.normal(key, (3, knots))
-        return {
-            "angle": jnp.linspace(0, np.pi, knots + 1)[1:-1] + noise[0, 1:],
-            "speed": noise[1, 1:],
-            "torque": noise[2],
-        }
+        keys = jax.random.split(key, (depth, 2))
+        return [(*layers(first, (64 + width, width)), *layers(second, (width, 11))) for first, second in keys]
 
     return Job(
         init=init,
         terms=terms,
-        draw=lambda key, params, step: None,
-        bounds={"defects": ("equal_to", np.zeros(2 * knots, np.float32))},
-        optimizer=decaying_adam(0.03, 2000),
-        steps=2000,
-        repeats=1,
-        evaluate=on_all(terms, None),
-        usual="nuPI",
-        scale=0.1,  # The angle's mean change from one knot to the next.
-    )
-
-
-def whitened_embedding():
-    """Three features of digits that noise changes least, whose covariance must be the identity."""
-    (images, _), _ = digits()
-    upper = np.triu_indices(3)
-
-    def terms(params, batch):
-        x, noise = batch
-        first, second = mlp(params, x[None] + 0.2 * noise, jax.nn.relu)
-        return jnp.sum((first - second) ** 2, -1).mean(), {"covariance": jnp.cov(first.T)[upper]}
-
-    def draw(key, params, step):
-        rows, noise = jax.random.split(key)
-        return *minibatch(rows, (images,), 64), jax.random.normal(noise, (2, 64, 64))
-
-    everything = jnp.tile(images, (4, 1))
-    return Job(
-        init=lambda key: layers(key, (64, 24, 3)),
-        terms=terms,
-        draw=draw,
-        bounds={"covariance": ("equal_to", np.eye(3, dtype=np.float32)[upper])},
-        optimizer=decaying_adam(3e-3, 1500),
-        steps=1500,
-        repeats=1,
-        evaluate=on_all(terms, (everything, jax.random.normal(jax.random.key(1), (2, *everything.shape)))),
-        usual="nuPI",
-        scale=1.0,
-    )
-
-
-def robust_classifier():
-    """The least clean loss on digits, with a loss of at most 0.9 under a one-step attack of size 0.12."""
-    train, _ = digits()
-
-    def terms(params, batch):
-        x, y = batch
-
-        def loss(x):
-            return cross_entropy(mlp(params, x, jax.nn.relu), y).mean()
-
-        clean, slope = jax.value_and_grad(loss)(x)
-        return clean, {"attacked": loss(x + 0.12 * jnp.sign(jax.lax.stop_gradient(slope)))}
-
-    return Job(
-        init=lambda key: layers(key, (64, 24, 10)),
-        terms=terms,
         draw=lambda key, params, step: minibatch(key, train, 32),
-        bounds={"attacked": ("at_most", np.float32(0.9))},
-        optimizer=decaying_adam(0.01, 1500),
-        steps=1500,
+        bounds={"blocks": ("at_most", np.float32(1.1))},
+        optimizer=decaying_adam(3e-3, 1000),
+        steps=1000,
         repeats=1,
         evaluate=on_all(terms, train),
         usual="ascent",
     )
 
 
-def tail_risk():
-    """A network trades 8 assets on a signal, by SGD with momentum. Its mean loss in the worst tenth must be under 1."""
-    random = np.random.default_rng(0)
-    forecast, mixing = jnp.asarray(0.1 * random.normal(size=(4, 8))), jnp.eye(8) + random.normal(size=(8, 8)) / 8
+def entropy_flow():
+    """A flow of greatest entropy on the simplex, with a given mean of each log-share. The answer is a Dirichlet."""
+    concentration = jnp.array([1.0, 2.0, 3.0])
+    mean_logs = jax.scipy.special.digamma(concentration) - jax.scipy.special.digamma(concentration.sum())
 
-    def sample(key, size):
-        noise = jax.random.normal(key, (size, 13))
-        signal = noise[:, :4]
-        return signal, 0.05 + jnp.tanh(signal) @ forecast + jnp.exp(0.4 * noise[:, 4:5]) * (noise[:, 5:] @ mixing)
-
-    def terms(params, batch):
-        signal, returns = batch
-        losses = -jnp.sum(mlp(params["policy"], signal) * returns, -1)
-        return losses.mean(), {"tail": params["quantile"] + 10 * jax.nn.relu(losses - params["quantile"]).mean()}
+    def terms(params, z):
+        log_volume = 0.0
+        for coupling in params:
+            shift, log_scale = mlp(coupling, z[:, :1]).T
+            z, log_volume = jnp.stack([z[:, 1] * jnp.exp(log_scale) + shift, z[:, 0]], -1), log_volume + log_scale
+        logs = jax.nn.log_softmax(jnp.pad(z, ((0, 0), (0, 1))))
+        return -jnp.mean(log_volume + logs.sum(-1)), {"moments": logs.mean(0)}
 
     return Job(
-        init=lambda key: {"policy": layers(key, (4, 16, 8), last=0.1), "quantile": jnp.zeros(())},
+        init=lambda key: [layers(part, (1, 8, 2), last=0.1) for part in jax.random.split(key, 2)],
         terms=terms,
-        draw=lambda key, params, step: sample(key, 128),
-        bounds={"tail": ("at_most", np.float32(1))},
-        optimizer=optax.sgd(optax.cosine_decay_schedule(0.01, 1500), momentum=0.9),
+        draw=lambda key, params, step: jax.random.normal(key, (128, 2)),
+        bounds={"moments": ("equal_to", np.asarray(mean_logs))},
+        optimizer=decaying_adam(5e-3, 1500),
         steps=1500,
         repeats=1,
-        evaluate=on_all(terms, sample(jax.random.key(1), 50_000)),
+        evaluate=on_all(terms, jax.random.normal(jax.random.key(1), (50_000, 2))),
+        usual="nuPI",
+    )
+
+
+def offline_policy():
+    """A policy climbs a fixed critic, by sampled actions, within a mean squared distance of the logged ones."""
+    critic, behaviour = layers(jax.random.key(2), (6, 16, 1)), layers(jax.random.key(3), (4, 8, 2))
+
+    def sample(key, params, size):
+        noise = jax.random.normal(key, (size, 8))
+        state = noise[:, :4]
+        return state, mlp(behaviour, state) + 0.2 * noise[:, 4:6], mlp(params, state) + 0.3 * noise[:, 6:]
+
+    def terms(params, batch):
+        state, logged, tried = batch
+        action, worth = mlp(params, state), mlp(critic, jnp.concatenate([state, tried], -1))[:, 0]
+        advantage = worth - mlp(critic, jnp.concatenate([state, jax.lax.stop_gradient(action)], -1))[:, 0]
+        log_p = -jnp.sum((tried - action) ** 2, -1) / (2 * 0.3**2)
+        loss = alx.Measurement(-worth.mean(), surrogate=-jnp.mean(advantage * log_p))
+        return loss, {"distance": jnp.sum((action - logged) ** 2, -1).mean()}
+
+    return Job(
+        init=lambda key: layers(key, (4, 24, 2), last=0.1),
+        terms=terms,
+        draw=lambda key, params, step: sample(key, params, 64),
+        bounds={"distance": ("at_most", np.float32(0.3))},
+        optimizer=optax.adam(optax.linear_schedule(3e-3, 0.0, 600)),
+        steps=600,
+        repeats=1,
+        evaluate=lambda params: on_all(terms, sample(jax.random.key(1), params, 50_000))(params),
+        usual="SAC",
+    )
+
+
+def acyclic_graph():
+    """A linear causal model of 8 variables, by least squares, with a smooth measure of its cycles held near 0."""
+    size, random = 8, np.random.default_rng(0)
+    truth = np.triu(random.uniform(0.5, 1, (size, size)) * random.choice([-1, 0, 0, 0, 1], (size, size)), 1)
+    data = jnp.asarray(random.normal(size=(2000, size)) @ np.linalg.inv(np.eye(size) - truth))
+
+    def terms(weights, batch):
+        (x,), weights = batch, weights * (1 - jnp.eye(size))
+        cycles = jnp.trace(jnp.linalg.matrix_power(jnp.eye(size) + weights**2 / size, size)) - size
+        return jnp.sum((x - x @ weights) ** 2, -1).mean() / 2, {"cycles": cycles}
+
+    return Job(
+        init=lambda key: 0.01 * jax.random.normal(key, (size, size)),
+        terms=terms,
+        draw=lambda key, params, step: minibatch(key, (data,), 64),
+        bounds={"cycles": ("at_most", np.float32(0.01))},
+        optimizer=decaying_adam(0.01, 2000),
+        steps=2000,
+        repeats=1,
+        evaluate=on_all(terms, (data,)),
+        usual="GECO",
+    )
+
+
+def heat_sink():
+    """A network lays out conductor on a heated plate with one cold spot. It may cover 40% of the plate."""
+    side = 7
+    cells = np.arange(side**2).reshape(side, side)
+    ends = np.hstack([[cells[:-1].ravel(), cells[1:].ravel()], [cells[:, :-1].ravel(), cells[:, 1:].ravel()]])
+    differences = jnp.asarray(np.eye(side**2)[ends[0]] - np.eye(side**2)[ends[1]])
+    sink = jnp.diag(jnp.zeros(side**2).at[side // 2].set(1.0))
+    places = jnp.asarray(np.stack(np.meshgrid(*[np.linspace(-2, 2, side)] * 2), -1).reshape(-1, 2))
+
+    def terms(params, batch):
+        density = jax.nn.sigmoid(mlp(params, places)[:, 0])
+        conductance = 0.01 + density[ends].mean(0) ** 3
+        system = differences.T @ (conductance[:, None] * differences) + sink
+        return jnp.linalg.solve(system, jnp.full(side**2, side**-2)).mean(), {"area": density.mean()}
+
+    return Job(
+        init=lambda key: layers(key, (2, 16, 16, 1), last=0.1),
+        terms=terms,
+        draw=lambda key, params, step: None,
+        bounds={"area": ("at_most", np.float32(0.4))},
+        optimizer=decaying_adam(0.01, 500),
+        steps=500,
+        repeats=1,
+        evaluate=on_all(terms, None),
         usual="PID",
-        path_counts=True,
     )
 
 
 JOBS = {
-    "critic": fisher_critic,
-    "swing-up": swing_up,
-    "whitening": whitened_embedding,
-    "robust": robust_classifier,
-    "tail-risk": tail_risk,
+    "exits": early_exits,
+    "flow": entropy_flow,
+    "offline": offline_policy,
+    "acyclic": acyclic_graph,
+    "heat-sink": heat_sink,
 }

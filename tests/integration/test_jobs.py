@@ -4,12 +4,12 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.jobs import design, further, held_out, scoring, search
+from benchmarks.jobs import design, further, held_out, scoring, search, strict
 from tests.helpers import close
 
 
 def test_every_job_has_marks_and_tuned_baselines():
-    assert set(scoring.tuned()) == {*design.JOBS, *design.CONVEX, *further.JOBS, *held_out.JOBS}
+    assert set(scoring.tuned()) == {*design.JOBS, *design.CONVEX, *further.JOBS, *strict.JOBS, *held_out.JOBS}
     assert all(entry["set by"] in entry["baselines"] for entry in scoring.tuned().values())
 
 

@@ -11,7 +11,7 @@ LONG = 0.002  # Scales. Long enough to hold several events of probability 1%, sh
 
 # The controller.
 INTEGRAL_TIME = 50  # Five times the lag of momentum 0.9. A loop is unstable at less than that lag.
-HURRY = 3  # The integral runs this much faster again while v keeps its sign, which is no time to ring.
+HURRY = 3  # The integral runs this much faster again while v keeps its sign, if it is smooth or has fallen back inside.
 LEAD = 20  # v is taken as it will be this many steps on: the lag of momentum, and as long again to stop in.
 ROUGH_LEAD = 5  # In its place if v's changes are noise, which a longer lead would turn into a λ for a slack row.
 FORESIGHT = 2  # But no further than it takes v to change by this many times its size: a third of a swing.
@@ -21,13 +21,12 @@ LONGEST_STEP = 2  # A visit to an indexed row stands for at most this many. With
 LEAP = 5  # A change of this many usual ones is no step's doing. Neither the lead nor an equality's term answers it.
 
 # The gain.
-NEAR = 0.33  # Within this share of its usual size, v counts as near the bound.
 ARRIVED = 0.4  # The share of steps with a λ from which v has reached its bound. A λ that rings is on for half.
 OUTSIDE = 0.33  # v is outside in full once its level is this share of its size, which that of noise seldom is.
 SHARE = 3  # Outside the bound, the proportional term alone takes λ to this fraction of its ceiling.
 IDLE = 0.05  # The share of the unit that is kept while v has no sign, so that a λ of 0 can still rise.
 JOLT = 1.5  # One step's change in v moves λ by its own size over this, at most. More would drown the loss under Adam.
-CALMING = 200  # Under noise alone the gain falls as 1 / (1 + t / this), so that λ averages ever more batches.
+CALMING = 100  # Under noise alone the gain falls as 1 / (1 + t / this), so that λ averages ever more batches.
 RECOVERY = 0.1  # The gain rises by up to this much a step while v persists,
 DAMPING = 0.2  # and falls twice as fast while it rings, since ringing grows by itself.
 CHANCE = 0.35  # The ringing that noise alone may show: two and a half standard deviations.
@@ -39,7 +38,8 @@ DOUBT = 1  # Added if v is noisy, as its gradient then is too, and seems less op
 TRUST = 10  # Added if the loss is smooth and opposes the constraint: it has nothing else to say, to be drowned.
 SCHEDULE = 300  # v should fall by a factor e in this time. Networks need about that long to adapt to a constraint.
 CATCH_UP = 2  # Added for each factor e by which v is behind that schedule,
-MOST_BEHIND = 4  # up to this many. A violation that outlasts that is one that no λ removes.
+STALL = 2  # this many times as much again if v is noisy and as great as ever, for then the unit may be far too low,
+MOST_BEHIND = 4  # and up to this many factors. A violation that outlasts that is one that no λ removes.
 HELD = 1  # The calm from which a bound counts as held. A bias of a sixth of the noise never lets it come.
 UNMET = 0.33  # The persistence from which the ceiling binds in full: v's mean is then most of its noise.
 

@@ -50,14 +50,16 @@ class Auto(Method):
         gradients = Gradients(zero, zero, zero, none - 1)
         return Shared(none, course, loss, gradients, Damping(zero, zero, zero), Retreat(zero, zero, zero), zero, zero)
 
-    def penalty_all(self, multiplier: Array, memory: Row, shared: Shared, violation: Array, equality: bool) -> Array:
+    def penalty_all(
+        self, multiplier: Array, memory: Row, shared: Shared, violation: Array, scale: Array, equality: bool
+    ) -> Array:
         """λ·v. For an equality the proportional term acts on the present v, as in an augmented Lagrangian."""
         if not equality:
             return multiplier * violation
-        gain, change = shared.damping.gain, violation - memory.last
+        gain, change = shared.damping.gain, (violation - memory.last) / scale
         acts = abs(change) < c.LEAP * shared.course.stride
         if self.max_multiplier is not None:
-            acts &= abs(multiplier + gain * change) <= self.max_multiplier
+            acts &= abs(multiplier + gain * change / scale) <= self.max_multiplier
         change = jnp.where(acts, change, 0)
         return multiplier * violation + gain * change * change / 2
 
@@ -75,24 +77,34 @@ class Auto(Method):
         return bool(shared.gradients.read_at < 0)
 
     def update_all(self, multiplier: Array, memory: Row, feedback: Feedback, seen: Array) -> tuple[Array, Row, Shared]:
-        focus = Focus.on(seen, feedback.equality | (multiplier > 0) | (feedback.violation > 0), feedback.violation)
-        # From one of a row's observations to the next: 1 step, unless it is indexed or at times absent.
-        steps = jnp.maximum(ratio(feedback.steps.astype(float), feedback.observations.astype(float)), 1)
-        rows, shared = listen(multiplier, memory, feedback, focus, steps)
-        course, rise = shared.course, focus.mean(rows.level - rows.lagged)
-        allowed = units.allowance(course, shared.loss, shared.gradients, shared.prior, focus, rise)
-        reach = reach_of(rows, course, allowed, focus, feedback.equality)
-        damping = shared.damping.add(
-            course, reach, focus.engaged, jnp.maximum(focus.mean(steps), 1), shared.updates.astype(float)
-        )
-        shared = shared._replace(damping=damping)
-        steady = c.LEAP * feedback.shared.course.stride  # A leap is no trend.
-        led = rows._replace(trend=rows.trend.clip(-steady, steady))
-        wanted, integral = control(led, shared, allowed.holding, feedback, focus, steps)
-        strain = strain_of(jnp.maximum(focus.rms(wanted), focus.rms(integral)), allowed.ceiling, course, shared.retreat)
-        cut = jnp.maximum(strain, 1)  # All rows together, so that they keep their proportions.
-        moved = jnp.where(shared.retreat.growth < c.DIVERGENCE, wanted / cut, 0)
-        return moved, rows._replace(integral=integral / cut), shared._replace(strain=strain)
+        scale = feedback.scale
+        moved, rows, shared = update(multiplier * scale, memory.times(1 / scale), feedback.in_one_unit(), seen)
+        return moved / scale, rows.times(scale), shared
+
+
+def update(multiplier: Array, memory: Row, feedback: Feedback, seen: Array) -> tuple[Array, Row, Shared]:
+    """Listen, find how great λ may be, set the gain, control, and brake. The rows are all in one unit."""
+    focus = Focus.on(seen, feedback.equality | (multiplier > 0) | (feedback.violation > 0), feedback.violation)
+    # From one of a row's observations to the next: 1 step, unless it is indexed or at times absent.
+    steps = jnp.maximum(ratio(feedback.steps.astype(float), feedback.observations.astype(float)), 1)
+    rows, shared = listen(multiplier, memory, feedback, focus, steps)
+    course, age = shared.course, shared.updates.astype(float)
+
+    rise = focus.mean(rows.level - rows.lagged)
+    allowed = units.allowance(course, shared.loss, shared.gradients, shared.prior, focus, rise)
+    level = focus.mean(abs(rows.level) if feedback.equality else rows.level)
+    reach = jnp.maximum(focus.rms(rows.integral), least_reach(course, allowed, level))
+    damping = shared.damping.add(course, reach, focus.engaged, jnp.maximum(focus.mean(steps), 1), age)
+    shared = shared._replace(damping=damping)
+
+    wanted, integral = control(rows, shared, allowed.holding, level, feedback, focus, steps)
+
+    # The noise in λ must not count against its ceiling: each peak would cut the integral.
+    steady = toward(feedback.clip(integral + damping.gain * rows.level), wanted, course.smooth)
+    strain = strain_of(jnp.maximum(focus.rms(steady), focus.rms(integral)), allowed.ceiling, course, shared.retreat)
+    cut = jnp.maximum(strain, 1)  # All rows together, so that they keep their proportions.
+    moved = jnp.where(shared.retreat.growth < c.DIVERGENCE, wanted / cut, 0)
+    return moved, rows._replace(integral=integral / cut), shared._replace(strain=strain)
 
 
 def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus, steps: Array) -> tuple[Row, Shared]:
@@ -125,21 +137,23 @@ def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus, steps
     return new, old._replace(updates=updates, course=course, loss=loss, retreat=retreat, prior=prior)
 
 
-def reach_of(rows: Row, course: Course, allowed: units.Allowance, focus: Focus, equality: bool) -> Array:
-    """How far a typical violation may move λ: by its own size, or while the violation lasts, by what is of use."""
-    outside = ramp(ratio(focus.mean(abs(rows.level) if equality else rows.level), c.OUTSIDE * course.scale))
+def least_reach(course: Course, allowed: units.Allowance, level: Array) -> Array:
+    """How far a typical violation may move a λ that is still small: while the violation lasts, by what is of use."""
     # Inside the bound, neither noise nor a small swing must switch λ on. It would hold v inside for good.
-    inside = allowed.unit * course.signal**2 * course.far
-    lasting = course.lasting * toward(inside, allowed.useful / c.SHARE, outside)
-    return jnp.maximum(focus.rms(rows.integral), c.IDLE * allowed.unit + lasting)
+    inside = allowed.unit * course.lasting * course.signal**2 * course.far
+    outside = allowed.useful / c.SHARE * jnp.maximum(course.lasting, course.agreement * course.signal)
+    return c.IDLE * allowed.unit + toward(inside, outside, ramp(ratio(level, c.OUTSIDE * course.scale)))
 
 
 def control(
-    rows: Row, shared: Shared, holding: Array, feedback: Feedback, focus: Focus, steps: Array
+    rows: Row, shared: Shared, holding: Array, level: Array, feedback: Feedback, focus: Focus, steps: Array
 ) -> tuple[Array, Array]:
     """λ and its integral part. What weighs v is from before it was seen, so that skewed noise adds no bias."""
     before: Shared = feedback.shared
-    pace = steps.clip(max=c.LONGEST_STEP) * (1 + c.HURRY * before.course.lasting**2 / steps) / c.INTEGRAL_TIME
+    # A network that is still learning brings a noisy v down by itself, and a hurried λ would overshoot.
+    haste = jnp.maximum(before.course.smooth, jnp.where(level < 0, 1 - before.course.far, 0))
+    hurry = c.HURRY * haste * before.course.lasting**2
+    pace = steps.clip(max=c.LONGEST_STEP) * (1 + hurry / steps) / c.INTEGRAL_TIME
     step, gain = before.damping.gain * pace * rows.last, shared.damping.gain
     if feedback.equality:  # The penalty brings this up to the present v, so there is no lag to lead.
         return feedback.clip(rows.integral + step + gain * rows.last), feedback.clip(rows.integral + step)
@@ -147,8 +161,9 @@ def control(
     share = jnp.where(typical > 0, ramp(c.NEWCOMER + ratio(rows.integral, typical)), 1)
     lead = toward(c.ROUGH_LEAD, c.LEAD, shared.course.smooth) / steps
     lead = jnp.minimum(lead, c.FORESIGHT * ratio(shared.course.size, shared.course.stride))
+    trend = rows.trend.clip(-c.LEAP * before.course.stride, c.LEAP * before.course.stride)  # A leap is no trend.
     # A row that is seldom seen is pushed on long after its v, when that is little more than noise in its λ.
-    proportional = share * gain / steps**0.5 * toward(rows.level, rows.last + lead * rows.trend, signal)
+    proportional = share * gain / steps**0.5 * toward(rows.level, rows.last + lead * trend, signal)
     # A slack row waits at the holding λ, up to what the proportional term cancels, so that its own λ stays 0.
     waiting = jnp.minimum(jnp.where(focus.chosen, share * holding, 0), -proportional)
     integral = jnp.maximum(feedback.clip(rows.integral + share * step), waiting)

@@ -57,6 +57,10 @@ class Row(NamedTuple):
     level: Array
     lagged: Array
 
+    def times(self, factor: Array) -> "Row":
+        """In units where v is `factor` times as great."""
+        return Row(self.integral / factor, *(factor * statistic for statistic in self[1:]))
+
     def add(self, violation: Array, rate: Array) -> "Row":
         level = toward(self.level, violation, rate)
         trend = toward(self.trend, violation - self.last, c.QUICK)
@@ -83,7 +87,8 @@ class Course(NamedTuple):
         size: Their recent RMS.
         stride: The recent RMS of their changes.
         echo: The recent RMS of what they were about ten steps ago.
-        noise: The RMS of the part that comes and goes within a step, over a long time.
+        noise: The RMS of the part that comes and goes within a step, over a fifth of the run.
+        din: The same over a long time, so that it remembers the jitter of a fast loop at too great a gain.
         agreement: Their correlation, just now, with what they were about ten steps ago.
         persistence: The running mean of `agreement`: 1 if they keep their sign, and 0 if they are noise or ring.
         ringing: That of the opposite, with the past taken at its own size: 1 if they ring, however fast.
@@ -97,6 +102,7 @@ class Course(NamedTuple):
     stride: Array
     echo: Array
     noise: Array
+    din: Array
     agreement: Array
     persistence: Array
     ringing: Array
@@ -113,8 +119,8 @@ class Course(NamedTuple):
 
     @property
     def signal(self) -> Array:
-        """The share of their mean square that is not noise."""
-        return ramp(1 - ratio(self.noise, self.size) ** 2)
+        """The share of their mean square that is not noise, nor changes as fast as noise would."""
+        return ramp(1 - ratio(jnp.maximum(self.noise, self.stride / 2**0.5), self.size) ** 2)
 
     @property
     def smooth(self) -> Array:
@@ -123,28 +129,30 @@ class Course(NamedTuple):
 
     @property
     def far(self) -> Array:
-        """1 while they are on their way to the bound from inside, and 0 once they are near it or have long arrived."""
-        return ramp(ratio(self.size, c.NEAR * self.span)) * ramp(1 - self.engaged / c.ARRIVED)
+        """1 while they are on their way to the bound from inside, and 0 once they have long arrived."""
+        return ramp(1 - self.engaged / c.ARRIVED)
 
     def add(self, old: Row, new: Row, past: Array, focus: Focus, age: Array) -> "Course":
-        change, now, fast = new.last - old.last, focus.rms(new.last), jnp.maximum(c.FAST, 1 / age)
+        change, now = new.last - old.last, focus.rms(new.last)
+        fast, slow, long = (jnp.maximum(rate, 1 / age) for rate in (c.FAST, c.SLOW, c.LONG))
         size, echo = running_rms(self.size, now, fast), running_rms(self.echo, focus.rms(past), fast)
         # Noise is a change that takes back the one before. A jump or a drift is none, however great.
         taken_back = size * jnp.sqrt(jnp.maximum(-focus.product(change, old.trend, size) / c.QUICK, 0))
         taken_back = jnp.minimum(taken_back, 2 * jnp.maximum(now, focus.rms(old.last)))
-        noise = running_rms(self.noise, taken_back, jnp.maximum(c.LONG, 5 / (age + 4)))  # A fifth of the run.
+        noise = running_rms(self.noise, taken_back, jnp.maximum(c.LONG, 5 / (age + 4)))
         scale = jnp.maximum(size, noise)
         agreement = focus.product(new.last, past, scale).clip(-1, 1)
-        persistence = toward(self.persistence, agreement, jnp.maximum(c.SLOW, 1 / age))
+        persistence = toward(self.persistence, agreement, slow)
         fall = focus.product(new.lagged - new.level, new.level, scale) * (c.FAST / (1 - c.FAST))
         behind = jnp.clip(self.behind + ramp(persistence) * (1 / c.SCHEDULE - fall), 0, c.MOST_BEHIND)
         return Course(
             range=self.range.add(now, age),
-            span=running_rms(self.span, now, jnp.maximum(c.LONG, 1 / age)),
+            span=running_rms(self.span, now, long),
             size=size,
             stride=running_rms(self.stride, focus.rms(change), fast),
             echo=echo,
             noise=noise,
+            din=running_rms(self.din, taken_back, long),
             agreement=agreement,
             persistence=persistence,
             ringing=toward(self.ringing, -focus.mean(ratio(new.last, size) * ratio(past, echo)), c.SLOW),

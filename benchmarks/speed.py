@@ -17,7 +17,7 @@ from benchmarks import timing
 from benchmarks.timing import Case, compare
 
 ADAM = optax.adam(1e-4)
-NAMES = [f"output {i}" for i in range(64)]
+NAMES = [f"output {i:02}" for i in range(64)]  # Sorted, as a dict will be, they are in the order of the array.
 
 
 class MLP(nn.Module):
@@ -108,15 +108,13 @@ class Job:
         return self.with_alx(alx.at_most(0.05, shape=count), lambda values: jnp.resize(values, count))
 
     def named(self):
-        return self.with_alx(named_duals(), lambda values: dict(zip(NAMES, values, strict=True)))
+        duals = {name: alx.at_most(0.05) for name in NAMES}
+        return self.with_alx(duals, lambda values: dict(zip(NAMES, jnp.unstack(values), strict=True)))
 
     def idle(self):
-        """What dispatch alone costs: the states go into the step and come out unused."""
-        return self.case(named_duals(), observe=lambda duals, *_: duals)
-
-
-def named_duals():
-    return {name: alx.at_most(0.05) for name in NAMES}
+        """What dispatch alone costs: 64 plain arrays go into the unconstrained step, and come out shifted."""
+        arrays = {name: jnp.zeros(64) for name in NAMES}
+        return self.case(arrays, observe=lambda arrays, _, loss: jax.tree.map(lambda x: x + loss, arrays))
 
 
 class Reads(Auto):
@@ -156,7 +154,7 @@ def small():
 def named():
     job = Job(MLP(160), (256, 96))
     job.by_hand()
-    cases = {"array of 64": job.array(), "64 named": job.named(), "64 named, only passed through": job.idle()}
+    cases = {"array of 64": job.array(), "64 named": job.named(), "64 plain arrays, with no constraint": job.idle()}
     compare("64 constraints on the MLP", cases, [(name, "array of 64") for name in list(cases)[1:]], 30, 40)
 
 

@@ -19,7 +19,7 @@ def describe(state: "DualState") -> str:
     method, clock = state.method, state.clock
     settings = ", ".join(f"{name_of(path)}={_text(leaf)}" for path, leaf in jax.tree.leaves_with_path(method))
     lines = {
-        "bound": _text(state.bound) + (", on a schedule" if any(state.schedules) else ""),
+        "bound": _text(state.bound) + (", on a schedule" if any(state.form.schedules) else ""),
         "multiplier": _text(state.multiplier),
         "method": f"{type(method).__name__.lower()}({settings})",
         "counts": f"{clock.steps} observations, {clock.updates} updates, {clock.skipped} skipped",

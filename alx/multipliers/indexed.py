@@ -52,19 +52,19 @@ def take_rows(state: DualState, index: Array | None) -> DualState:
         rows = array.at[index].get(mode="clip")
         return jnp.zeros_like(rows).at[jnp.arange(len(rows))].set(rows)
 
-    rows = {name: take(state.packed[name]) for name in state.layout.by_row}
+    rows = {name: take(state.packed[name]) for name in state.form.layout.by_row}
     return dataclasses.replace(state, packed=state.packed | rows)
 
 
 def put_rows(state: DualState, index: Array, part: DualState) -> DualState:
     """Write back what `take_rows` took, with all that the rows share. Spare entries are dropped."""
-    rows = {name: state.packed[name].at[index].set(part.packed[name], mode="drop") for name in state.layout.by_row}
+    rows = {name: state.packed[name].at[index].set(part.packed[name], mode="drop") for name in state.form.layout.by_row}
     return dataclasses.replace(state, packed=part.packed | rows)
 
 
 def after_reading(part: DualState, index: Array) -> Array:
     """`index`, as a value that cannot be had before `part` has been read. A sound state is always finite."""
-    was_read = all_finite([part.packed[name].astype(float) for name in part.layout.by_row])
+    was_read = all_finite([part.packed[name].astype(float) for name in part.form.layout.by_row])
     return jnp.where(was_read, index, jnp.iinfo(index.dtype).max)
 
 

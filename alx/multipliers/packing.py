@@ -64,7 +64,7 @@ def pack(label: str, rows: PyTree, shared: PyTree, shape: tuple[int, ...]) -> tu
         group += parts
     by_row = tuple(dict.fromkeys(slot.array for slot in slots[:count])) if shape else ()
     packed = {name: jnp.concatenate(group, -1, group[0].dtype) for name, group in groups.items()}
-    return packed, _one_of_a_kind(Layout(structure, tuple(slots), by_row))
+    return packed, Layout(structure, tuple(slots), by_row)
 
 
 def unpack(slots: PyTree, packed: Packed) -> PyTree:
@@ -79,9 +79,3 @@ def _halves(count: Array) -> tuple[Array, Array]:
 def _dtype_name(dtype: Any) -> str:
     """The same with and without x64, so that a checkpoint opens under either."""
     return "float" if dtype == jnp.result_type(float) else str(dtype)
-
-
-@functools.lru_cache(maxsize=256)
-def _one_of_a_kind(layout: Layout) -> Layout:
-    """jit compares each state's layout at every call, and is quick only if it is the same object."""
-    return layout

@@ -1,6 +1,7 @@
 """The dual state: what it holds, and how it is read and edited."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -40,28 +41,43 @@ class Shared(NamedTuple):
     origin: Array  # A checksum of the settings that `constrained` was last given.
 
 
-def _static(**options: Any) -> Any:
-    return dataclasses.field(metadata={"static": True}, **options)
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """What is static in a state. It is one object, as each static field adds dispatch time to a jitted step."""
+
+    layout: packing.Layout
+    kind: Kind
+    names: tuple[str, ...] | None
+    schedules: tuple[optax.Schedule | None, ...]  # For each side, what moves its bound.
+
+
+@functools.lru_cache(maxsize=256)
+def _one_of_a_kind(form: Form) -> Form:
+    """jit compares each state's form at every call, and is quick only if it is the same object."""
+    return form
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False, slots=True)
 class DualState:
     """An immutable pytree with the multipliers of one constraint, or of an array of them.
 
     Make one with `init`, `at_most`, `at_least`, `equal_to` or `between`. Read it through its properties, and
     edit it with `replace`; its leaves are packed for speed.
-
-    Attributes:
-        kind: The name of the function that made the state.
-        names: The label of each element, in row-major order, or None.
     """
 
     packed: packing.Packed
-    layout: packing.Layout = _static()
-    kind: Kind = _static()
-    names: tuple[str, ...] | None = _static()
-    schedules: tuple[optax.Schedule | None, ...] = _static()  # For each side, what moves its bound.
+    form: Form = dataclasses.field(metadata={"static": True})
+
+    @property
+    def kind(self) -> Kind:
+        """The name of the function that made the state."""
+        return self.form.kind
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """The label of each element, in row-major order, or None."""
+        return self.form.names
 
     @property
     def multiplier(self) -> Array:
@@ -71,8 +87,8 @@ class DualState:
     @property
     def bound(self) -> Array:
         """The present bound of each element; for `between`, (low, high) on a trailing axis."""
-        stored = self._read(self._slots[0].bound)
-        return limits.scheduled(stored, self.schedules, self.clock.updates) if any(self.schedules) else stored
+        stored, schedules = self._read(self._slots[0].bound), self.form.schedules
+        return limits.scheduled(stored, schedules, self.clock.updates) if any(schedules) else stored
 
     @property
     def method(self) -> Method:
@@ -126,23 +142,23 @@ class DualState:
 
     def replace(self, *, multiplier: Any = None, bound: Any = None, method: Method | None = None) -> "DualState":
         """A copy with another λ, bound (for `between`, the pair) or method, from which training goes on."""
-        state, (rows, shared) = self, parts_of(self)
+        schedules, (rows, shared) = self.form.schedules, parts_of(self)
         if bound is not None:
             stored, schedules = limits.checked(self.kind, limits.named(self.kind, bound), self.shape)
-            state, rows = dataclasses.replace(self, schedules=schedules), rows._replace(bound=stored)
+            rows = rows._replace(bound=stored)
         if method is not None:
             rows, shared = _with_method(self.kind, rows, shared, checked_method(method))
         if multiplier is not None:
             sides = side_multipliers(self.kind, limits.multiplier("multiplier", self.kind, multiplier, self.shape))
             rows = _with_multiplier(self.kind, rows, shared.method, sides)
-        return with_parts(state, rows, shared)
+        return state_of(self.kind, rows, shared, self.names, schedules)
 
     def __repr__(self) -> str:
         return describe(self)
 
     @property
     def _slots(self) -> Any:
-        return self.layout.record
+        return self.form.layout.record
 
     def _read(self, slots: PyTree) -> Any:
         return packing.unpack(slots, self.packed)
@@ -153,21 +169,22 @@ def state_of(kind: Kind, rows: Rows, shared: Shared, names: Any, schedules: Any)
     label = f"format{FORMAT}_{kind}_{type(shared.method).__name__}"
     label += "" if shared.method.max_multiplier is None else "_capped"
     shape = rows.bound.shape[:-1] if kind == "between" else rows.bound.shape
-    return DualState(*packing.pack(label, rows, shared, shape), kind, names, schedules)
+    packed, layout = packing.pack(label, rows, shared, shape)
+    return DualState(packed, _one_of_a_kind(Form(layout, kind, names, schedules)))
 
 
 def parts_of(state: DualState) -> tuple[Rows, Shared]:
-    rows, shared = packing.unpack(state.layout.record, state.packed)
+    rows, shared = packing.unpack(state.form.layout.record, state.packed)
     return rows._replace(bound=state.bound), shared
 
 
 def with_parts(state: DualState, rows: Rows, shared: Shared) -> DualState:
-    return state_of(state.kind, rows, shared, state.names, state.schedules)
+    return state_of(state.kind, rows, shared, state.names, state.form.schedules)
 
 
 def rule_of(state: DualState) -> Method:
     """The method, without reading its numeric settings: for its class and its static fields."""
-    return state.layout.record[1].method
+    return state.form.layout.record[1].method
 
 
 def checked_method(method: Any) -> Method:

@@ -85,6 +85,8 @@ class Auto(Method):
 def update(multiplier: Array, memory: Row, feedback: Feedback, seen: Array) -> tuple[Array, Row, Shared]:
     """Listen, find how great λ may be, set the gain, control, and brake. The rows are all in one unit."""
     focus = Focus.on(seen, feedback.equality | (multiplier > 0) | (feedback.violation > 0), feedback.violation)
+    if not feedback.equality:
+        focus = focus.led_by(memory.integral, feedback.shared.course.signal)
     # From one of a row's observations to the next: 1 step, unless it is indexed or at times absent.
     steps = jnp.maximum(ratio(feedback.steps.astype(float), feedback.observations.astype(float)), 1)
     rows, shared = listen(multiplier, memory, feedback, focus, steps)

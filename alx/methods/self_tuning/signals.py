@@ -19,6 +19,7 @@ class Focus(NamedTuple):
     """The rows that count in what is shared: those that are pushed on or broken, or else the nearest to that."""
 
     chosen: Array
+    weight: Array  # Of each row, with a sum of 1.
     rows: Array
     engaged: Array  # Whether any row is pushed on or broken.
 
@@ -26,10 +27,17 @@ class Focus(NamedTuple):
     def on(cls, seen: Array, active: Array, violation: Array) -> "Focus":
         engaged = jnp.any(seen & active)
         chosen = jnp.where(engaged, seen & active, greatest(violation, seen))
-        return cls(chosen, jnp.maximum(jnp.sum(chosen, dtype=violation.dtype), 1), engaged)
+        rows = jnp.maximum(jnp.sum(chosen, dtype=violation.dtype), 1)
+        return cls(chosen, chosen.astype(rows.dtype) / rows, rows, engaged)
+
+    def led_by(self, integral: Array, signal: Array) -> "Focus":
+        """Noise breaks many rows by chance, which would hide a few that are truly outside. Those have the most λ."""
+        lead = ratio(jnp.where(self.chosen, integral, 0), self.rms(integral))
+        weight = self.weight * toward(c.NEWCOMER**2 + lead**2, 1, signal)
+        return self._replace(weight=ratio(weight, weight.sum()))
 
     def mean(self, x: Array) -> Array:
-        return jnp.sum(jnp.where(self.chosen, x, 0)) / self.rows
+        return jnp.sum(jnp.where(self.chosen, self.weight * x, 0))
 
     def product(self, x: Array, y: Array, size: Array) -> Array:
         """The mean of x·y, in units of size². Squares in the user's units could overflow."""

@@ -31,7 +31,7 @@ class Damping(NamedTuple):
     def add(self, course: Course, reach: Array, engaged: Array, steps: Array, age: Array) -> "Damping":
         """At its greatest, the gain lets a typical v move λ by `reach`."""
         calm = (1 + self.calm) * (1 - c.RECOVERY * course.agreement) + 1 / c.CALMING - 1
-        calm = calm.clip(0, age / c.INTEGRAL_TIME)  # The integral cannot average over more than the run.
+        calm = calm.clip(0, 2 * age / c.CALMING)  # Luck must not have the integral average over more than the run.
         noise = (1 + calm) * jnp.maximum(course.noise, course.din)
         least = ratio(jnp.maximum(jnp.maximum(course.size, c.JOLT * course.stride), noise), reach)
         # A turn against the past counts at once if it is no noise, and no slow swing, which needs more gain, not less.

@@ -7,7 +7,7 @@ from jax import Array
 
 from alx._numerics import ramp, ratio, toward
 from alx.methods.self_tuning import constants as c
-from alx.methods.self_tuning.signals import Course, Focus, Gradients, Loss
+from alx.methods.self_tuning.signals import Course, Focus, Gradients, Loss, Row
 
 
 class Allowance(NamedTuple):
@@ -57,10 +57,11 @@ def learnt(prior: Array, height: Array, held: Array, focus: Focus) -> Array:
     return jnp.where(follows, toward(prior, height, c.SLOW), prior)
 
 
-def searched(prior: Array, height: Array, course: Course, now: Array, bound: Array, young: Array) -> Array:
-    """The next guess at λ's unit, when there is nothing to measure it by. `now` is the present size of v."""
+def searched(prior: Array, height: Array, course: Course, focus: Focus, row: Row, bound: Array, age: Array) -> Array:
+    """The next guess at λ's unit, when there is nothing to measure it by."""
     goes_on = (course.behind > 0) & (prior * course.span < jnp.where(course.stride > 0, c.LAST_GUESS, 1))
-    race = jnp.maximum(ratio(now, jnp.maximum(course.size, c.RACING * course.span)), 1) ** course.smooth
-    guess = prior * jnp.where(young, race, 1) + jnp.where(goes_on, c.SEARCH, 0) * jnp.maximum(height - prior, 0)
+    race = jnp.maximum(ratio(focus.rms(row.last), jnp.maximum(course.size, c.RACING * course.span)), 1) ** course.smooth
+    race = jnp.where(focus.engaged & (age <= c.YOUNG), race, 1)
+    guess = prior * race + jnp.where(goes_on, c.SEARCH, 0) * jnp.maximum(height - prior, 0)
     # A start on the boundary shows only rounding error, which is no guide to the violation's scale.
-    return jnp.maximum(guess, ratio(c.FIRST_GUESS, jnp.maximum(course.span, bound / 10)))
+    return jnp.maximum(guess, ratio(c.FIRST_GUESS / focus.rows, jnp.maximum(course.span, focus.rms(bound) / 10)))

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from scipy import special
 
-from alx.diagnostics.rule import excess_over, values_of
+from alx.diagnostics.rule import values_of
 from alx.multipliers.history import FIFTH, FORTIETH, History
+from alx.multipliers.sides import excess_over
 from alx.multipliers.state import DualState
 from alx.uncertainty import interval
 

@@ -12,7 +12,7 @@ from alx._trees import PyTree, nodes
 from alx.multipliers.indexed import in_range, over_repeats
 from alx.multipliers.measurement import checked
 from alx.multipliers.pooling import weights_of
-from alx.multipliers.sides import Kind
+from alx.multipliers.sides import excess_over
 from alx.multipliers.state import DualState, pair_up
 
 TOLERANCE = 1e-3  # Of the bound: far above float32's rounding, and below what a stated bound means.
@@ -22,13 +22,6 @@ def excess_of(state: DualState, low: ArrayLike, high: ArrayLike | None = None) -
     """How far outside its bounds a value is, or the worst point from `low` to `high`; negative inside."""
     ends = (jnp.asarray(end, state.bound.dtype) for end in (low, low if high is None else high))
     return excess_over(state.kind, state.bound, *ends)
-
-
-def excess_over(kind: Kind, bound: Any, low: Any, high: Any) -> Any:
-    """`excess_of`, in JAX or NumPy. With the ends swapped it is the excess of the best point."""
-    floor, ceiling = (bound[..., 0], bound[..., 1]) if kind == "between" else (bound, bound)
-    under, over = floor - low, high - ceiling
-    return over if kind == "at_most" else under if kind == "at_least" else under.clip(min=over)
 
 
 def tolerance_of(state: DualState, given: Any = None) -> Array:

@@ -11,7 +11,7 @@ from alx._replicas import AxisName
 from alx._trees import PyTree, edit_nodes, nodes
 from alx._wrappers import LINE_SEARCHES, refuse
 from alx.multipliers.objective import without_own
-from alx.multipliers.sides import excess_of, violation_of
+from alx.multipliers.sides import excess_over
 from alx.multipliers.state import DualState
 
 WITHOUT_SEARCH = {
@@ -65,5 +65,5 @@ def without_false_plateau(state: optax.OptState, duals: PyTree) -> optax.OptStat
 def _has_settled(dual: DualState) -> Array:
     """Whether each element is slack with no λ, or as near its bound as its noise can tell."""
     history = dual.history
-    excess = excess_of(dual.kind, violation_of(dual.kind, dual.bound, history.level))
+    excess = excess_over(dual.kind, dual.bound, history.level, history.level)
     return jnp.all(jnp.where(dual.multiplier == 0, excess, abs(excess)) <= history.roughness)

@@ -11,7 +11,7 @@ from alx.methods.protocol import Samples
 from alx.multipliers.history import FORTIETH, rate_of
 from alx.multipliers.measurement import Measurement, checked
 from alx.multipliers.pooling import weights_of
-from alx.multipliers.sides import Kind, excess_of, least_side, to_sides, violation_of
+from alx.multipliers.sides import Kind, least_side, to_sides, violation_of
 from alx.multipliers.state import DualState, Rows, parts_of, rule_of, with_parts
 
 FORGOTTEN = 1e-3  # Of the room that a batch has to spare: an old breach that has faded to this is let go.
@@ -42,16 +42,20 @@ def on_record(kind: Kind, rows: Rows, seen: Measurement) -> Array:
 
     The report averages. So a rare breach must outlast its batch, and breaches of opposite sides must not cancel.
     """
-    excess = jnp.where(least_side(kind, weights_of(seen)) > 0, excess_of(kind, seen.value), -jnp.inf)
+    excess = jnp.where(least_side(kind, weights_of(seen)) > 0, _worst_side(kind, seen.value), -jnp.inf)
     place = jnp.argmax(excess, 0, keepdims=True)
     worst = jnp.take_along_axis(seen.value, to_sides(kind, place), 0)[0]
     count = least_side(kind, rows.window.observations)
     last = violation_of(kind, rows.bound, rows.history.latest)
-    now, before = excess.max(0), excess_of(kind, last)
+    now, before = excess.max(0), _worst_side(kind, last)
     faded = before * (1 - rate_of(FORTIETH, count))
     stands = (faded > 0) & (faded > -FORGOTTEN * now) & is_finite(now)
     level = jnp.maximum(now, faded)
     return jnp.where(to_sides(kind, stands), _moved_out(kind, last, jnp.where(stands, level - before, 0)), worst)
+
+
+def _worst_side(kind: Kind, violation: Array) -> Array:
+    return violation.max(-1) if kind == "between" else abs(violation) if kind == "equal_to" else violation
 
 
 def _moved_out(kind: Kind, violation: Array, distance: Array) -> Array:

@@ -1,6 +1,6 @@
 """Values, bounds and violations. `between` is two inequalities, whose two sides are on a trailing axis."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -22,11 +22,14 @@ def value_of(kind: Kind, bound: Array, violation: Array) -> Array:
     return bound - violation if kind == "at_least" else bound + violation
 
 
-def excess_of(kind: Kind, violation: Array) -> Array:
-    """How far outside its bounds each element is; negative inside."""
-    if kind == "between":
-        return violation.max(-1)
-    return abs(violation) if kind == "equal_to" else violation
+def excess_over(kind: Kind, bound: Any, low: Any, high: Any) -> Any:
+    """How far outside its bounds the worst value from `low` to `high` is; negative inside. In JAX or NumPy.
+
+    With the ends swapped it is the excess of the best value.
+    """
+    floor, ceiling = (bound[..., 0], bound[..., 1]) if kind == "between" else (bound, bound)
+    under, over = floor - low, high - ceiling
+    return over if kind == "at_most" else under if kind == "at_least" else under.clip(min=over)
 
 
 def to_sides(kind: Kind, array: Array) -> Array:

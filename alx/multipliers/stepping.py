@@ -7,7 +7,7 @@ from alx._numerics import is_finite, ratio
 from alx._trees import all_finite, mapped, select
 from alx.methods.protocol import Feedback, Reading
 from alx.multipliers.scales import scales_of
-from alx.multipliers.sides import Kind, excess_of, least_side, net_multiplier, value_of, violation_of
+from alx.multipliers.sides import Kind, excess_over, least_side, net_multiplier, value_of
 from alx.multipliers.state import Rows, Shared
 
 
@@ -37,7 +37,7 @@ def add(
     multiplier = net_multiplier(kind, rows.multiplier)
 
     def excess_at(value: Array) -> Array:
-        return excess_of(kind, violation_of(kind, rows.bound, value))
+        return excess_over(kind, rows.bound, value, value)
 
     share, count = (least_side(kind, x) for x in (ratio(weight, window.typical_weight), rows.window.observations))
     if shown is not None:

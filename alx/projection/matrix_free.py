@@ -23,7 +23,7 @@ class MatrixFree:
     exact = False
 
     def __init__(self, problem: Problem, max_iterations: int) -> None:
-        self.max_iterations = max_iterations
+        self.max_iterations, self.point = max_iterations, problem.point
         self.precision = 4 * _tolerance(problem.point)
         self.residuals, self.push, self.pull = problem.products()
         self.inverse_norms = self._inverse_norms(problem.point)
@@ -63,18 +63,25 @@ class MatrixFree:
         scale = self.inverse_norms if working is None else where(working, self.inverse_norms, 0)
         excess = where(scale > 0, offset if target is None else self.apply(target) + offset, 0)
         size = abs(excess).max()
+        enough = 0.0 if target is not None else self._lost(self.pull(excess * ratio(1, size) * scale), excess.norm())
         found = conjugate_residuals(
             lambda y: self.push(self.pull(y * scale)) * scale + y * damping,
             excess * ratio(1, size),
             # Dependent rows have many sets of multipliers. Staying near the last keeps the search from cycling.
             None if guess is None else where(scale > 0, guess * ratio(1, size), 0),
             self.max_iterations,
+            enough,
         )
         y, rest = found.solution * size, found.residual * size
         # Where rows conflict, what is left of the residual says which way each one pulls.
         in_conflict = (abs(rest) > 1e-2 * abs(rest).max()) & found.stalled
         multipliers = where(in_conflict, rest, y)
         return Solution(-self.pull(y * scale), multipliers, y * damping + rest, found.converged)
+
+    def _lost(self, direction: Vector, length: Array) -> Array:
+        """The share of a move from the point that is not worth solving for, as storing the result would lose it."""
+        rounding = ratio(abs(direction * self.point).sum(), direction.norm()) * float(jnp.finfo(length.dtype).eps) / 4
+        return jnp.minimum(ratio(rounding, length), 0.5)
 
     def _inverse_norms(self, point: Vector) -> Vector:
         """Exact and cheap when rows are orthogonal or repeat each other, and otherwise estimated.
@@ -122,15 +129,20 @@ class Iterate(NamedTuple):
 
 
 def conjugate_residuals(
-    operator: Callable[[Vector], Vector], b: Vector, guess: Vector | None, max_iterations: int
+    operator: Callable[[Vector], Vector],
+    b: Vector,
+    guess: Vector | None,
+    max_iterations: int,
+    enough: Array | float = 0.0,
 ) -> Iterate:
     """A least-squares solution of Ay = b, for A symmetric and positive semi-definite with norm about 1.
 
     Conjugate gradients, as in `jax.scipy.sparse.linalg`, diverge when A is singular and b is not in its
-    range. Repeated rows make it singular, and rounding alone takes b out of its range.
+    range. Repeated rows make it singular, and rounding alone takes b out of its range. It stops early once the
+    residual is the share `enough` of b.
     """
     eps = float(jnp.finfo(b.dtype).eps)
-    goal = _tolerance(b) * b.norm()
+    goal = jnp.maximum(_tolerance(b), enough) * b.norm()
 
     def iterate(last: Iterate) -> Iterate:
         product = operator(last.residual)

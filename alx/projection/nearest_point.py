@@ -63,6 +63,8 @@ def nearest_point(problem: Problem) -> Found:
         linear, back, blur = linearize(here, MAX_ITERATIONS), start - here.point, here.blur()
         travelled, away = back.norm(), pull_back.distance(linear, linear.residuals)
         step, working, weights, slope, stiffness, solved, is_newton = _propose(here, linear, back, last)
+        error = linear.precision * (travelled + weights.norm())  # Of a solve. Nearly dependent rows have great weights.
+        step = where(step.norm() * stiffness > error, step, 0)
         price = 2 * (weights.norm() + travelled + away)
 
         def move(landing: pull_back.Landing) -> Vector:
@@ -84,7 +86,7 @@ def nearest_point(problem: Problem) -> Found:
         multipliers = old + (linear.split(weights * linear.inverse_norms) - old) * landing.share
         binding = linear.split(where(True if working is None else working, linear.inverse_norms, 0) > 0)
 
-        level = (slope <= linear.precision * travelled) | is_newton & (length <= SETTLED * blur)
+        level = (slope <= error) | is_newton & (length <= SETTLED * blur)
         play = functools.partial(tolerance.play_around, point)
         unmet = tolerance.unmet_parts(linear, landing.residuals, landing.rounding, play)
         # Between curved constraints that do not meet, λ grows until the distance from x is lost in its rounding.

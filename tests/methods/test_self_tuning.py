@@ -132,9 +132,7 @@ def test_noisy_infeasible_problems_stay_finite_and_near_the_least_violation(opti
 
 @pytest.mark.slow
 @on_both_paths
-@pytest.mark.parametrize(
-    "window", [4, pytest.param(50, marks=pytest.mark.xfail(reason="a converged run may burst", strict=False))]
-)
+@pytest.mark.parametrize("window", [4, 50])
 def test_it_works_with_windows(window, path):
     x, dual = minimize(p1, 0.0, alx.at_most(1.0), optax.adam(0.01), 10_000, path=path, update_examples=window)
     close((x[-1], dual.multiplier), (1, 1), 0.01)
@@ -191,6 +189,36 @@ def test_named_constraints_that_compete_with_each_other_reach_their_bounds():
     adam = optax.adam(optax.cosine_decay_schedule(0.02, 4000))
     x, _ = minimize(problem, [3, 3], [alx.at_most(1.04)] * 2, adam, 4000, path="gradients")
     close(x[-1], [0, 0.2], 0.01)
+
+
+@pytest.mark.parametrize("path", ["gradients", pytest.param("values", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [alx.at_most, pytest.param(alx.equal_to, marks=pytest.mark.slow)])
+def test_the_elements_of_an_array_may_be_in_different_units(kind, path):
+    def solve(units, noise):
+        def problem(x, e):
+            return 0.5 * jnp.sum((x - 2) ** 2), (x + noise * e) * units
+
+        adam = optax.adam(optax.cosine_decay_schedule(0.01, 3000))
+        inputs = np.random.default_rng(0).normal(size=(3000, 2))
+        x, dual = minimize(problem, [0, 0], kind(units), adam, 0, path=path, inputs=inputs)
+        return x[-1], dual.multiplier * units
+
+    x, prices = jax.vmap(solve)(jnp.array([[1, 1e4], [1e-6, 1], [0.02, 100]]), jnp.array([0, 0, 0.1]))
+    close((x[:2], prices[:2]), (np.ones((2, 2)),) * 2, 1e-3)
+    close(x[2], np.ones(2), 0.02)
+
+
+@pytest.mark.slow
+@on_both_paths
+def test_one_row_that_is_outside_is_not_lost_among_many_that_noise_breaks(path):
+    target, stiffness = jnp.full(64, 0.9).at[0].set(1.3), jnp.ones(64).at[0].set(30)
+
+    def problem(x, e):
+        return 0.5 * stiffness @ (x - target) ** 2, x + e
+
+    noise = 0.5 * np.random.default_rng(0).normal(size=(3000, 64))
+    x, _ = minimize(problem, np.zeros(64), alx.at_most(1.0, shape=64), optax.adam(0.01), 0, path=path, inputs=noise)
+    assert x[2500:, 0].mean() < 1.1  # The loss alone makes it 1.3.
 
 
 def epochs(rows, count, batch):

@@ -70,7 +70,6 @@ def test_a_polytope_with_repeated_rows_of_any_scale(rows, columns):
 
         return jax.grad(reading, (0, 1), has_aux=True)(x, room)
 
-    tips_converged = []
     for seed in range(8):
         random = np.random.default_rng(seed)
         x, normals, room = random.normal(size=columns), random.normal(size=(rows, columns)), random.uniform(size=rows)
@@ -86,10 +85,22 @@ def test_a_polytope_with_repeated_rows_of_any_scale(rows, columns):
         # From straight behind the tip of a cone, the answer is the origin, which has no rounding of its own.
         _, (tip, outcome) = solve(behind := room @ normals, normals, 0 * room, np.ones(rows))
         assert np.linalg.norm(tip) < 1e-4 * np.linalg.norm(behind)
-        tips_converged.append(outcome.converged)
-    if rows == 100 and not all(tips_converged):
-        pytest.xfail("at the tip of a cone of many rows the point is right, but may be called unconverged")
-    assert all(tips_converged)
+        assert outcome.converged
+
+
+@slow
+def test_a_whole_batch_of_quadratic_programs_is_called_converged():
+    """Their binding rows are nearly dependent, so a solve's error is several times its tolerance."""
+    random = np.random.default_rng(0)
+    xs, (fixed, normals) = random.normal(size=(64, 100)), random.normal(size=(2, 50, 100))
+
+    def solve(x):
+        return alx.project(x, lambda x: fixed @ x, inequality=lambda x: normals @ x - 1)
+
+    points, outcomes = jax.jit(jax.vmap(solve))(xs)
+    assert outcomes.converged.all()
+    plane = np.linalg.svd(fixed)[2][50:]
+    close(points, np.array([nearest_in_polytope(plane @ x, normals @ plane.T, np.ones(50)) @ plane for x in xs]), 1e-4)
 
 
 @slow

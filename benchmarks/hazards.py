@@ -131,9 +131,8 @@ HAZARDS = {
     "a rate of 0 throughout": Hazard(
         Setting(rate=0.0, start=3.0), lambda _, multiplier: multiplier[-1] <= 1.2 * multiplier[STEPS // 2]
     ),
-    "a very far start, and a bound that is much tightened late": Hazard(
-        Setting(shift=0.9 * (STEP >= 4000), rate=0.01, adam=False, start=1000.0),
-        lambda g, _: abs(g[-500:] - 0.1).max() < 1e-3,
+    "a start 1,000 times too far": Hazard(
+        Setting(rate=0.01, adam=False, start=1000.0), lambda g, _: abs(g[2000:] - 1).max() < 1e-3
     ),
     "a far start": Hazard(Setting(start=10.0), lambda g, _: g.min() > 0.5 and abs(g[-1] - 1) < 0.01),
     "a start on the bound, with a warm-up": Hazard(

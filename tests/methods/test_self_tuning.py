@@ -45,6 +45,9 @@ def switchable(path):
         ("DAMPING", "SGD at a high rate", "gradients"),
         ("MARGIN", "an impossible bound for 2,000 steps", "gradients"),
         ("VANISHING", "an impossible bound throughout", "gradients"),
+        ("MOST_BEHIND", "a rate of 0 throughout", "gradients"),
+        ("ARRIVED", "plain, Adam", "gradients"),
+        ("CALMING", "events of probability 1%", "gradients"),
         ("FLAT", "a bound that falls once the loss is at its minimum", "gradients"),
         ("OUTLIER", "five readings of 10⁶", "gradients"),
         ("DIVERGENCE", "the same, with more noise and a rate of 0.1", "gradients"),
@@ -59,6 +62,20 @@ def test_a_hazard_fails_without_its_clause(constant, name, path):
         runs = [switchable(path)(switch, hazards.arrays(hazard.setting)) for switch in (None, constant)]
     with np.errstate(all="ignore"):
         assert [hazard.is_right(*run) for run in runs] == [True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("path", "noise"), [("values", 0.2), ("no loss", 0.0)])
+def test_a_bound_can_be_tightened_long_after_all_has_come_to_rest(path, noise):
+    """By then neither the loss nor v gives λ a scale, but the λ that has held the bound does."""
+
+    def problem(w, shift):
+        return 0.5 * (w - 2) ** 2, w**2 + shift
+
+    shifts = noise * np.random.default_rng(0).normal(size=30_000) + 0.3 * (np.arange(30_000) >= 25_000)
+    w, _ = minimize(problem, 0.0, alx.at_most(1.0), optax.sgd(0.003), 0, path=path, inputs=shifts)
+    assert w[25_000:].max() ** 2 < 1.02
+    close(w[-1] ** 2, 0.7, 0.01)
 
 
 @on_both_paths
@@ -134,9 +151,9 @@ def test_noisy_infeasible_problems_stay_finite_and_near_the_least_violation(opti
 @on_both_paths
 @pytest.mark.parametrize("window", [4, 50])
 def test_it_works_with_windows(window, path):
-    x, dual = minimize(p1, 0.0, alx.at_most(1.0), optax.adam(0.01), 10_000, path=path, update_examples=window)
+    x, dual = minimize(p1, 0.0, alx.at_most(1.0), optax.adam(0.01), 20_000, path=path, update_examples=window)
     close((x[-1], dual.multiplier), (1, 1), 0.01)
-    assert abs(x[5000:] - 1).max() < 0.05  # No burst, once it has converged.
+    assert abs(x[10_000:] - 1).max() < 0.02  # No burst, once it has converged.
 
 
 @on_both_paths

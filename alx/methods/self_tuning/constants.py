@@ -53,8 +53,8 @@ SMOOTHNESS = -0.2, 0.05  # A loss's steadiness from which it starts to be smooth
 # Outliers and divergence.
 OUTLIER = 30  # In RMS. An event of probability 0.1% is this far out, so only rarer ones are cut.
 WARY = 2.0  # In its place after a divergence, whose readings must not pass for the usual size.
-SURGE = 1.2, 4  # A step counts towards divergence if v grows by the first factor, and as the second at most,
-DIVERGENCE = 250  # until it has grown by this in a row. Noise does not rise four times running, nor t² this far.
+SURGE = 1.2, 16  # A step counts towards divergence if v grows by the first factor, and as the second at most,
+DIVERGENCE = 250  # until it has grown by this in a row. No one outlier does that, nor t².
 RETREAT = 3  # After which λ is held to this fraction, as it may have overshot the stable range while v grew.
 YOUNG = 50  # Before this a surge is the loss's doing.
 

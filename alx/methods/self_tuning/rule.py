@@ -125,8 +125,9 @@ def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus, steps
     is_new = (multiplier == 0) & (new.last > 0) & (not feedback.equality)
     past = jnp.where(is_new, jnp.maximum(rows.lagged, 0), rows.lagged)
     course, loss = old.course.add(rows, new, past, focus, age), old.loss.add(feedback.loss, outlier, age)
-    # Outliers that recur widen the span until they fit. But a span that an old one left would hold the ceiling down.
-    course = course._replace(span=within(course.span, jnp.where(old.strain > 1, 3 * c.OUTLIER * course.size, 0)))
+    # Outliers that recur widen the span until they fit. But a span that an old one left would hold the chord down.
+    is_stale = (old.strain > 1) & (old.gradients.unit == 0)
+    course = course._replace(span=within(course.span, jnp.where(is_stale, 3 * c.OUTLIER * course.size, 0)))
     against = focus.mean(ratio(multiplier, height) * feedback.violation)
     retreat = old.retreat.add(against, old.course.span, height, focus.engaged, age)
 

@@ -64,4 +64,6 @@ def searched(prior: Array, height: Array, course: Course, focus: Focus, row: Row
     race = jnp.where(focus.engaged & (age <= c.YOUNG), race, 1)
     guess = prior * race + jnp.where(goes_on, c.SEARCH, 0) * jnp.maximum(height - prior, 0)
     # A start on the boundary shows only rounding error, which is no guide to the violation's scale.
-    return jnp.maximum(guess, ratio(c.FIRST_GUESS / focus.rows, jnp.maximum(course.span, focus.rms(bound) / 10)))
+    first = ratio(c.FIRST_GUESS / focus.rows, jnp.maximum(course.span, focus.rms(bound) / 10))
+    # Once there is a λ, a v that has converged must not pass for one in tiny units.
+    return jnp.where((prior == 0) | (focus.rms(row.integral) == 0), jnp.maximum(guess, first), guess)

@@ -129,9 +129,10 @@ def drowns_the_loss(run: Run) -> Any:
 
 
 def has_spiked(run: Run) -> Any:
-    """λ was once far above any level that it has settled at, and far above what it is now."""
+    """λ was once far above any level that it has settled at, far above what it is now, and enough to matter."""
     usual = max(run.summary.plateau, run.multiplier.max())
-    return (run.summary.plateau > 0) & (run.summary.greatest_multiplier > SPIKE * usual)
+    spike, size = run.summary.greatest_multiplier, np.maximum(run.bound_size, run.history.spread).max()
+    return (run.summary.plateau > 0) & (spike > SPIKE * usual) & (spike * size > run.summary.greatest_loss)
 
 
 def ratchets(run: Run) -> Any:

@@ -31,12 +31,14 @@ class Damping(NamedTuple):
     def add(self, course: Course, reach: Array, engaged: Array, steps: Array, age: Array) -> "Damping":
         """At its greatest, the gain lets a typical v move λ by `reach`."""
         calm = (1 + self.calm) * (1 - c.RECOVERY * course.agreement) + 1 / c.CALMING - 1
-        calm = calm.clip(0, 2 * age / c.CALMING)  # Luck must not have the integral average over more than the run.
+        calm = calm.clip(0, age / c.INTEGRAL_TIME)  # The integral cannot average over more than the run.
         noise = (1 + calm) * jnp.maximum(course.noise, course.din)
         least = ratio(jnp.maximum(jnp.maximum(course.size, c.JOLT * course.stride), noise), reach)
         # A turn against the past counts at once if it is no noise, and no slow swing, which needs more gain, not less.
         turn = -course.agreement * ratio(course.scale, jnp.maximum(course.echo, course.noise)) - course.lasting
-        rings = c.DAMPING * jnp.maximum(jnp.maximum(turn * course.signal, course.ringing) - c.CHANCE, 0)
+        # A swing that halving the gain leaves as great as ever is the data's, as when two sources take turns.
+        ringing = jnp.where(self.stiffness * ratio(course.size, course.span) ** 2 < least, course.ringing, 0)
+        rings = c.DAMPING * jnp.maximum(jnp.maximum(turn * course.signal, ringing) - c.CHANCE, 0)
         # A row shows what a gain has done only at its next visit, so the gain may rise no faster than visits come.
         persists = c.RECOVERY * ramp(course.agreement) * ratio(course.scale, course.span).clip(c.CREEP, 1) / steps
         adapted = (self.stiffness + rings * (self.stiffness + least)) * (1 - persists)

@@ -147,8 +147,8 @@ def _parts_of_format_1(like: DualState, saved: Saved) -> Saved:
     window = Window(
         Sum(ledger["window_sum"], ledger["window_sum_low"]),
         ledger["window_size"].astype(jnp.int32) + ledger["window_size_low"].astype(jnp.int32),
-        *(ledger[field] for field in ("typical_weight", "observations", "updates", "updated_at")),
-        exponent(ledger["peak"]),
+        magnitude=exponent(ledger["peak"]),
+        **{field: ledger[field] for field in ("typical_weight", "observations", "updates", "updated_at")},
     )
     counts = Clock.at_start()._replace(
         examples=Sum(clock["examples"], clock["examples_low"]),

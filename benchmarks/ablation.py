@@ -38,7 +38,7 @@ OFF = {
     "DOUBT": 0,
     "TRUST": 0,
     "CATCH_UP": 0,
-    "STALL": 0,
+    "STALLED": constants.SCHEDULE,
     "MOST_BEHIND": NEVER,
     "HELD": NEVER,
     "UNMET": 1,

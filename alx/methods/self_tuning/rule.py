@@ -181,7 +181,7 @@ def auto(*, update_examples: int = 1, max_multiplier: float | None = None) -> Me
     With neither it has to search, and may overshoot.
 
     For an equality the penalty also has a quadratic term, as in an augmented Lagrangian. The elements of one state
-    share a gain, so they should be in the same units.
+    share a gain. Their bounds show whether their units differ; where the bounds are 0, the units must be alike.
 
     Args:
         update_examples: Examples per window. It does best when it updates at every step of the optimizer.

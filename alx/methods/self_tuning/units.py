@@ -34,16 +34,16 @@ def chord_of(course: Course, loss: Loss, focus: Focus) -> Array:
 
 def allowance(course: Course, loss: Loss, gradients: Gradients, prior: Array, focus: Focus, rise: Array) -> Allowance:
     """`rise` is how far v's level is above that of a few steps ago."""
-    read, chord, rough = gradients.unit > 0, chord_of(course, loss, focus), 1 - course.smooth
-    # A gradient that is mostly noise seems larger than it is, and its unit smaller. The chord does not.
-    unit = jnp.maximum(jnp.maximum(gradients.unit, prior), chord * jnp.where(read, jnp.maximum(rough, c.FLAT), 1))
+    read, chord = gradients.unit > 0, chord_of(course, loss, focus)
+    # A gradient that is mostly noise seems larger than it is, and its unit smaller. The chord stands in for it.
+    by_chord = jnp.where(read, 1 - course.smooth, 1)
+    unit = jnp.maximum(jnp.maximum(gradients.unit, prior), chord * jnp.maximum(by_chord, c.FLAT))
     opposition = jnp.where(read, jnp.maximum(gradients.opposition, 0), c.UNSEEN_OPPOSITION)
     doubt = 1 - course.smooth * (1 - loss.smooth)
     trust = jnp.where(read | (loss.trend > 0), loss.smooth * opposition, 0)
-    late = course.behind * (1 + c.STALL * rough * ramp(ratio(course.size, course.span)))
-    useful = unit * (opposition**2 + c.MARGIN + c.CATCH_UP * late + c.DOUBT * doubt + c.TRUST * trust)
+    useful = unit * (opposition**2 + c.MARGIN + c.CATCH_UP * course.behind + c.DOUBT * doubt + c.TRUST * trust)
     # The chord is no more than a guess, and understates the price more and more as the violation shrinks.
-    leeway = jnp.where(read, 1, c.CHORD * jnp.sqrt(jnp.maximum(ratio(course.span, course.scale), 1)))
+    leeway = toward(1, c.CHORD * jnp.sqrt(jnp.maximum(ratio(course.span, course.scale), 1)), by_chord)
     # At a constraint's own minimum, as a KL's at the start, the gradients' ratio is boundless. The chord is not.
     by_gradients = jnp.minimum(opposition * gradients.unit, c.HOLD * chord)
     by_values = c.HOLD * unit * course.signal * ramp(c.LEAD * ratio(rise - course.noise / 2, course.span))

@@ -18,6 +18,7 @@ from benchmarks.jobs import design, further, scoring, strict, training
 NEVER = 1e30
 # Each constant, with the value at which its clause does nothing.
 OFF = {
+    "FAINT": 0,
     "HURRY": 0,
     "LEAD": 0,
     "ROUGH_LEAD": constants.LEAD,

@@ -26,8 +26,12 @@ class Aim(NamedTuple):
     room: Vector
 
 
-def linearize(problem: Problem, max_iterations: int) -> Linearization:
-    """Dense while factoring the Jacobian is cheap, and matrix-free after that."""
+def linearize(problem: Problem, max_iterations: int, to_rounding: bool = False) -> Linearization:
+    """Dense while factoring the Jacobian is cheap, and matrix-free after that.
+
+    With `to_rounding`, a move is solved for no more finely than the point as a whole is stored. That is too coarse for
+    a step that must keep a tiny coordinate above 0.
+    """
     rows, columns = problem.residual_types.size, problem.point.size
     rank = min(rows, columns)
     if (rows <= 8 and rows * columns <= 2**28) or rows == 1 or (rank <= 64 and rows * columns * rank <= 2**26):
@@ -38,7 +42,7 @@ def linearize(problem: Problem, max_iterations: int) -> Linearization:
             f"{rows:,} constraints on {columns:,} parameters are too many to project onto: the solve would "
             f"take about {gibibytes:,.0f} GiB. Return fewer residuals, or hold them with multipliers."
         )
-    return MatrixFree(problem, max_iterations)
+    return MatrixFree(problem, max_iterations, to_rounding)
 
 
 def distances(linear: Linearization, residuals: Vector) -> Vector:

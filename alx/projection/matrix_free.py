@@ -22,8 +22,8 @@ class MatrixFree:
 
     exact = False
 
-    def __init__(self, problem: Problem, max_iterations: int) -> None:
-        self.max_iterations, self.point = max_iterations, problem.point
+    def __init__(self, problem: Problem, max_iterations: int, to_rounding: bool) -> None:
+        self.max_iterations, self.point, self.to_rounding = max_iterations, problem.point, to_rounding
         self.precision = 4 * _tolerance(problem.point)
         self.residuals, self.push, self.pull = problem.products()
         self.inverse_norms = self._inverse_norms(problem.point)
@@ -63,7 +63,8 @@ class MatrixFree:
         scale = self.inverse_norms if working is None else where(working, self.inverse_norms, 0)
         excess = where(scale > 0, offset if target is None else self.apply(target) + offset, 0)
         size = abs(excess).max()
-        enough = 0.0 if target is not None else self._lost(self.pull(excess * ratio(1, size) * scale), excess.norm())
+        may_stop = self.to_rounding and target is None
+        enough = self._lost(self.pull(excess * ratio(1, size) * scale), excess.norm()) if may_stop else 0.0
         found = conjugate_residuals(
             lambda y: self.push(self.pull(y * scale)) * scale + y * damping,
             excess * ratio(1, size),

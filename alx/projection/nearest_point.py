@@ -60,7 +60,7 @@ def nearest_point(problem: Problem) -> Found:
 
     def advance(last: Round) -> Round:
         here = dataclasses.replace(problem, point=last.found.point)
-        linear, back, blur = linearize(here, MAX_ITERATIONS), start - here.point, here.blur()
+        linear, back, blur = linearize(here, MAX_ITERATIONS, to_rounding=True), start - here.point, here.blur()
         travelled, away = back.norm(), pull_back.distance(linear, linear.residuals)
         step, working, weights, slope, stiffness, solved, is_newton = _propose(here, linear, back, last)
         error = linear.precision * (travelled + weights.norm())  # Of a solve. Nearly dependent rows have great weights.

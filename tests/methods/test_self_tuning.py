@@ -65,6 +65,16 @@ def test_a_hazard_fails_without_its_clause(constant, name, path):
 
 
 @pytest.mark.slow
+def test_jitter_at_an_impossible_bound_is_not_taken_for_noise():
+    """Noise would raise the ceiling on λ, and Adam would be slow to recover once the bound is loosened."""
+    setting = hazards.HAZARDS["an impossible bound for 2,000 steps"].setting
+    settings = [hazards.arrays(setting._replace(shift=setting.shift * k)) for k in np.linspace(0.75, 1.5, 12)]
+    with jax.numpy_dtype_promotion("standard"):
+        whole, without = (min(switchable("gradients")(off, s)[0][2200] for s in settings) for off in (None, "FAINT"))
+    assert without < 0.6 < whole
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "noise"), [("values", 0.2), ("no loss", 0.0)])
 def test_a_bound_can_be_tightened_long_after_all_has_come_to_rest(path, noise):
     """By then neither the loss nor v gives λ a scale, but the λ that has held the bound does."""

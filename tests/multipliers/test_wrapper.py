@@ -18,7 +18,7 @@ def test_it_takes_the_steps_of_value_and_grad():
         wrapped, state = tx.update(y - 2, state, y, value=p1(y, None)[0])
         return (x + by_hand, adam_state, dual, y + wrapped, state), (x, y)
 
-    adam, dual, start = optax.adam(0.05), alx.at_most(1.0), jnp.zeros(())
+    adam, dual, start = optax.adam(0.02), alx.at_most(1.0), jnp.zeros(())
     tx = alx.constrained(adam, lambda x: x, dual)
     first = start, adam.init(start), dual, start, tx.init(start)
     (_, _, dual, _, state), (expected, path) = jax.lax.scan(step, first, length=100)

@@ -9,6 +9,9 @@ FAST = 0.15  # The level of v, over about the time that momentum takes to turn.
 SLOW = 0.04  # Whether v keeps its sign, over more than one swing of a loop that rings.
 LONG = 0.002  # Scales. Long enough to hold several events of probability 1%, short enough to forget a start.
 
+# What counts as noise.
+FAINT = 0.01  # Changes under this share of v are not rough. They are rounding, or the jitter of an optimizer at rest.
+
 # The controller.
 INTEGRAL_TIME = 50  # Five times the lag of momentum 0.9. A loop is unstable at less than that lag.
 HURRY = 3  # The integral runs this much faster again while v keeps its sign, if it is smooth or has fallen back inside.

@@ -133,7 +133,7 @@ class Course(NamedTuple):
     @property
     def smooth(self) -> Array:
         """Likewise of their changes, in which noise counts twice."""
-        return ramp(1 - 2 * ratio(self.noise, self.stride) ** 2)
+        return ramp(1 - 2 * ratio(self.noise, jnp.maximum(self.stride, c.FAINT * self.size)) ** 2)
 
     @property
     def far(self) -> Array:

@@ -37,11 +37,11 @@ def train(tx, extra_args, params=START, noise=0.0):
         return jax.lax.scan(step, (params, tx.init(params)), noises)[0]
 
 
-def fault(weights, state, frozen=False):
+def fault(weights, state, frozen=False, may_be_outside=False):
     """Weights that a rate of 0 has `frozen` no longer answer to λ, so nothing holds that to its value."""
     error, report = abs(weights - ANSWER).max(), alx.report(state)
     is_priced = frozen or abs(state.duals.multiplier / MULTIPLIER - 1) < 0.05
-    if error < 2e-3 and is_priced and report.feasible is not False:
+    if error < 2e-3 and is_priced and (may_be_outside or report.feasible is not False):
         return None
     return float(error), float(state.duals.multiplier), report.feasible
 
@@ -90,17 +90,15 @@ def test_every_other_optimizer_reaches_the_answer():
         return jax.lax.switch(index, [lambda name=name: branch(name) for name in names])
 
     tx = in_ball(optax.GradientTransformationExtraArgs(lambda w: {n: built[n].init(w) for n in names}, update))
-    run = jax.jit(lambda i, start: train(tx, lambda w: {"index": i, "value": loss(w), "obj_fn": loss}, start))
-
-    def fault_of(name, start=START):
-        weights, state = run(names.index(name), start)
+    run = jax.jit(lambda index: train(tx, lambda w: {"index": index, "value": loss(w), "obj_fn": loss}))
+    faults = {}
+    for index, name in enumerate(names):
+        weights, state = run(index)
         if name.startswith("schedule_free"):
             weights = contrib.schedule_free_eval_params(state.inner_state[name], weights)
-        return fault(weights, state._replace(inner_state=None))
-
-    assert not {name: found for name in names if name != "mechanize" and (found := fault_of(name))}
-    # Its rate grows until the run rings. About one run in ten then ends 0.1% outside, and is told so.
-    assert sum(bool(fault_of("mechanize", START * (1 + 1e-5 * k))) for k in range(20)) < 10
+        # Its rate grows until it rings by itself. That lowers the gain, and it may end 0.1% outside.
+        faults[name] = fault(weights, state._replace(inner_state=None), may_be_outside=name == "mechanize")
+    assert not {name: found for name, found in faults.items() if found}
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import pytest
 import alx
 from benchmarks import ablation
 
-STRETCHES, TRIPS, STEPS = 16, 128, 1000
+STRETCHES, TRIPS, STEPS, BUDGET = 16, 128, 1000, 0.75
 PLACE, SPEEDS = np.arange(STRETCHES), np.arange(1, 6)
 ROUGHNESS = 0.05 + 0.9 * np.exp(-((PLACE - 5) ** 2) / 4) + 0.5 * np.exp(-((PLACE - 12) ** 2) / 4)
 RISK = np.outer(ROUGHNESS, (SPEEDS / 5) ** 2)
@@ -38,7 +38,7 @@ def terms(logits, trips):
     return tuple(map(reinforce, outcomes))
 
 
-def train(budget):
+def train(seed):
     adam = optax.adam(optax.cosine_decay_schedule(0.05, STEPS, alpha=0.1))
 
     def step(state, key):
@@ -47,8 +47,8 @@ def train(budget):
         updates, moments = adam.update(grads, moments)
         return (logits + updates, moments, dual), None
 
-    logits, keys = jnp.zeros((STRETCHES, 5, 3)), jax.random.split(jax.random.key(0), STEPS)
-    return jax.nn.softmax(jax.lax.scan(step, (logits, adam.init(logits), alx.at_most(budget)), keys)[0][0])
+    logits, keys = jnp.zeros((STRETCHES, 5, 3)), jax.random.split(jax.random.key(seed), STEPS)
+    return jax.nn.softmax(jax.lax.scan(step, (logits, adam.init(logits), alx.at_most(BUDGET)), keys)[0][0])
 
 
 def expected_knocks(policy):
@@ -63,6 +63,6 @@ def expected_knocks(policy):
 def test_a_tight_budget_is_met_before_the_policy_saturates():
     run = ablation.switchable(train)
     with jax.numpy_dtype_promotion("standard"):
-        knocks = {switch: expected_knocks(run(switch, np.float32(0.6))) for switch in (None, "STALLED")}
-    assert knocks[None] == pytest.approx(0.6, rel=0.1)
-    assert knocks["STALLED"] > 1.1 * 0.6
+        whole, without = ([expected_knocks(run(off, np.int32(seed))) for seed in range(5)] for off in (None, "LATE"))
+    assert np.median(whole) == pytest.approx(BUDGET, rel=0.1)
+    assert np.median(without) > 1.2 * BUDGET

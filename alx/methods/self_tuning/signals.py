@@ -152,8 +152,7 @@ class Course(NamedTuple):
         agreement = focus.product(new.last, past, scale).clip(-1, 1)
         persistence = toward(self.persistence, agreement, slow)
         fall = focus.product(new.lagged - new.level, new.level, scale) * (c.FAST / (1 - c.FAST))
-        due = toward(1 / c.SCHEDULE, 1 / c.STALLED, (1 - self.smooth) * ramp(ratio(self.size, self.span)))
-        behind = jnp.clip(self.behind + ramp(persistence) * (due - fall), 0, c.MOST_BEHIND)
+        behind = jnp.clip(self.behind + ramp(persistence) * (1 / c.SCHEDULE - fall), 0, c.MOST_BEHIND)
         return Course(
             range=self.range.add(now, age),
             span=running_rms(self.span, now, long),

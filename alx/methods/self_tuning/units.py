@@ -34,21 +34,24 @@ def chord_of(course: Course, loss: Loss, focus: Focus) -> Array:
 
 def allowance(course: Course, loss: Loss, gradients: Gradients, prior: Array, focus: Focus, rise: Array) -> Allowance:
     """`rise` is how far v's level is above that of a few steps ago."""
-    read, chord = gradients.unit > 0, chord_of(course, loss, focus)
-    # A gradient that is mostly noise seems larger than it is, and its unit smaller. The chord stands in for it.
-    by_chord = jnp.where(read, 1 - course.smooth, 1)
-    unit = jnp.maximum(jnp.maximum(gradients.unit, prior), chord * jnp.maximum(by_chord, c.FLAT))
+    read, chord, rough = gradients.unit > 0, chord_of(course, loss, focus), 1 - course.smooth
+    # A gradient that is mostly noise seems larger than it is, and its unit smaller. The chord does not.
+    unit = jnp.maximum(jnp.maximum(gradients.unit, prior), chord * jnp.where(read, jnp.maximum(rough, c.FLAT), 1))
     opposition = jnp.where(read, jnp.maximum(gradients.opposition, 0), c.UNSEEN_OPPOSITION)
     doubt = 1 - course.smooth * (1 - loss.smooth)
-    trust = jnp.where(read | (loss.trend > 0), loss.smooth * opposition, 0)
+    # A noisy v that stays as great as ever against the loss has a price far above its unit.
+    stalled = rough * ramp(ratio(course.size, course.span))
+    trust = jnp.maximum(loss.smooth, stalled * ramp(course.behind / c.LATE))
+    trust = jnp.where(read | (loss.trend > 0), trust * opposition, 0)
     useful = unit * (opposition**2 + c.MARGIN + c.CATCH_UP * course.behind + c.DOUBT * doubt + c.TRUST * trust)
     # The chord is no more than a guess, and understates the price more and more as the violation shrinks.
-    leeway = toward(1, c.CHORD * jnp.sqrt(jnp.maximum(ratio(course.span, course.scale), 1)), by_chord)
+    leeway = c.CHORD * jnp.sqrt(jnp.maximum(ratio(course.span, course.scale), 1))
+    ceiling = jnp.where(read, useful + unit * c.TRUST * opposition * stalled, leeway * useful)
     # At a constraint's own minimum, as a KL's at the start, the gradients' ratio is boundless. The chord is not.
     by_gradients = jnp.minimum(opposition * gradients.unit, c.HOLD * chord)
     by_values = c.HOLD * unit * course.signal * ramp(c.LEAD * ratio(rise - course.noise / 2, course.span))
     holding = course.far * jnp.where(read, by_gradients, by_values)
-    return Allowance(unit, useful, jnp.maximum(leeway * useful, prior), holding)
+    return Allowance(unit, useful, jnp.maximum(ceiling, prior), holding)
 
 
 def learnt(prior: Array, height: Array, held: Array, focus: Focus) -> Array:

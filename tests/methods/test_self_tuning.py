@@ -196,6 +196,20 @@ def test_an_equality_that_starts_on_its_bound_stays_near_it(path):
     close((x[-1], dual.multiplier), (1, 1), 1e-3)
 
 
+@pytest.mark.slow
+@on_every_path
+def test_an_equality_whose_multiplier_must_change_sign_keeps_its_unit(path):
+    def solve(start, noise):
+        def problem(x, e):
+            return p1(x, e)[0], x + e
+
+        adam = optax.adam(optax.cosine_decay_schedule(0.01, 3000))
+        return minimize(problem, start, alx.equal_to(1.0), adam, 0, path=path, inputs=noise)[0][-1]
+
+    noise = 0.1 * np.random.default_rng(0).normal(size=(24, 3000))
+    close(jax.vmap(solve)(jnp.linspace(0, 0.9, 24), noise), np.ones(24), 0.02)
+
+
 def test_an_equality_answers_the_present_value_but_not_a_leap_or_beyond_its_cap():
     dual, _ = feed_many(alx.equal_to(0.0, multiplier_init=1.0), jnp.linspace(1, 0.5, 20))
     gain = dual.shared_memory.damping.gain

@@ -133,7 +133,8 @@ def listen(multiplier: Array, rows: Row, feedback: Feedback, focus: Focus, steps
 
     # A λ that the user has set is its integral and nothing more.
     prior = jnp.maximum(old.prior, focus.rms(jnp.where(multiplier == rows.integral, multiplier, 0)))
-    prior = units.learnt(prior, height, old.damping.holds, focus)
+    unmet = jnp.where(feedback.equality | (focus.mean(new.level) > 0), course.lasting, 0)
+    prior = units.learnt(prior, height, old.damping.holds, unmet, focus)
     guess = units.searched(prior, height, course, focus, new, feedback.bound, age)
     prior = jnp.where((loss.telling == 0) & (old.gradients.unit == 0) & (age >= c.UNPUSHED), guess, prior)
     return new, old._replace(updates=updates, course=course, loss=loss, retreat=retreat, prior=prior)

@@ -54,10 +54,13 @@ def allowance(course: Course, loss: Loss, gradients: Gradients, prior: Array, fo
     return Allowance(unit, useful, jnp.maximum(ceiling, prior), holding)
 
 
-def learnt(prior: Array, height: Array, held: Array, focus: Focus) -> Array:
-    """A λ that holds the bound is a unit too, and the only one left once an exact loss has stopped moving."""
+def learnt(prior: Array, height: Array, held: Array, unmet: Array, focus: Focus) -> Array:
+    """A λ that holds the bound is a unit too, and the only one left once an exact loss has stopped moving.
+
+    A smaller one lowers the unit, unless it leaves the bound `unmet`, as an equality's does while it changes sign.
+    """
     follows = focus.engaged & ((height < prior) | held)
-    return jnp.where(follows, toward(prior, height, c.SLOW), prior)
+    return jnp.where(follows, toward(prior, height, c.SLOW * (1 - unmet)), prior)
 
 
 def searched(prior: Array, height: Array, course: Course, focus: Focus, row: Row, bound: Array, age: Array) -> Array:

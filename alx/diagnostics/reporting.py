@@ -99,6 +99,11 @@ def report(
     if _checks.is_traced((duals_or_opt_state, values)):
         raise TypeError("report was given traced values. Call it outside jit; inside, use alx.metrics.")
     states = named_states(duals_or_opt_state)
+    if stacked := [name for name, state in states.items() if np.ndim(state.skipped)]:
+        raise ValueError(
+            f"{stacked[0]} is a stack of states, as vmap, pmap or scan returns. "
+            "Report on one of them: jax.tree.map(lambda leaf: leaf[0], state)."
+        )
     given = _given(duals_or_opt_state, states, values)
     tolerances = _tolerances(tolerance, list(states | projection_rows(states)))
     alpha = None if confidence is None else _alpha(states, given, confidence)

@@ -71,6 +71,8 @@ def _status(state: DualState, estimate: Estimate, tolerance: Any) -> Any:
 def by_values(state: DualState, estimate: Estimate, tolerance: Any) -> Evidence:
     doubts = {
         "It has no measurement. Use data that covers every row and group.": np.isnan(estimate.value),
+        "It lies from {low:.5g} to {high:.5g}. A sample cannot show an exact equality: "
+        "say how near will do, with tolerance=.": state.kind == "equal_to",
         "It lies from {low:.5g} to {high:.5g}. Use more held-out data, or move further inside with "
         "finish(..., confidence=).": True,
     }

@@ -66,7 +66,8 @@ def finish(
     result = report(duals, landscape.structure.unflatten(point.values), tolerance=tolerance, confidence=confidence)
     if search.worst(point) > 0 and not result.feasible:
         finding = (
-            f"finish did not reach the bounds in {landscape.passes} passes, and returned the point that came nearest. "
+            f"finish did not reach the bounds in {landscape.passes} passes, and returned the point that came nearest, "
+            "which may be a worse model than the one it was given. "
             "A model that is far from them needs more training first. Else check that the values are finite and have "
             "a gradient, that any mask leaves enough free, and that the bounds can be met together"
             + ("." if confidence is None else " with this confidence on so few rows.")

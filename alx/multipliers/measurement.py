@@ -132,6 +132,8 @@ def checked(name: str, given: Any, shape: tuple[int, ...], samples: bool = False
             "Reduce the value, or make the state with that shape=. Of the (penalty, violation) that penalty "
             "returns, observe takes the second; and outside pmap, take one replica's copy of the state."
         )
+        if isinstance(given, tuple):
+            remedy = f"It is a tuple; if that is (loss, value), give the value alone. {remedy}"
         source = "the state" if index is None else f"an index of shape {batch} into a state of shape {shape}"
         raise ValueError(f"{name} has shape {value.shape}, but {source} takes shape {expected}. {remedy}")
     surrogate = weight = None

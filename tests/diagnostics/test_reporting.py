@@ -119,3 +119,24 @@ def test_refusals():
         alx.report(alx.at_most(1), confidence=0.95)
     with pytest.raises(ValueError, match="such as 0.95"):
         alx.report(alx.at_most(1), events(0, 9), confidence=95)
+
+
+@pytest.mark.parametrize(
+    "state",
+    [lambda: alx.at_most(1.0), lambda: alx.projected(optax.sgd(0.1), jnp.sum).init(jnp.ones(2))],
+    ids=["multiplier", "projection"],
+)
+def test_a_stack_of_states_is_refused_with_the_remedy(state):
+    with pytest.raises(ValueError, match=r"stack of states.*leaf\[0\]"):
+        alx.report(jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), state()))
+
+
+def test_an_equality_on_a_sample_is_told_to_give_a_tolerance():
+    sample = alx.mean(np.linspace(0, 2, 1000))
+    assert "tolerance=" in str(alx.report(alx.equal_to(1.0), sample, confidence=0.95))
+    assert alx.report(alx.equal_to(1.0), sample, confidence=0.95, tolerance=0.1).feasible
+
+
+def test_a_loss_beside_the_value_is_named():
+    with pytest.raises(ValueError, match=r"\(loss, value\)"):
+        alx.finish(jnp.ones(3), lambda w: (w.sum(), w @ w), alx.at_most(1.0))

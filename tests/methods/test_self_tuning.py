@@ -41,7 +41,7 @@ def switchable(path):
 @pytest.mark.parametrize(
     ("constant", "name", "path"),
     [
-        ("RECOVERY", "a rate of 0 for 500 steps", "gradients"),
+        ("RECOVERY", "an impossible bound for 2,000 steps", "gradients"),
         ("DAMPING", "SGD at a high rate", "gradients"),
         ("MARGIN", "an impossible bound for 2,000 steps", "gradients"),
         ("VANISHING", "an impossible bound throughout", "gradients"),

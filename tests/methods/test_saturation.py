@@ -8,6 +8,7 @@ import pytest
 
 import alx
 from benchmarks import ablation
+from tests.helpers import minimize
 
 STRETCHES, TRIPS, STEPS, BUDGET = 16, 128, 1000, 0.75
 PLACE, SPEEDS = np.arange(STRETCHES), np.arange(1, 6)
@@ -26,8 +27,8 @@ def trips(logits, key):
     return jax.lax.scan(move, jnp.zeros(TRIPS, int), (logits, RISK, jax.random.split(key, (STRETCHES, 2))))[1]
 
 
-def terms(logits, trips):
-    gear, action, *outcomes = trips
+def terms(logits, key):
+    gear, action, *outcomes = trips(logits, key)
     log_p = jax.nn.log_softmax(logits)[PLACE[:, None], gear, action]
 
     def reinforce(outcome):
@@ -40,15 +41,9 @@ def terms(logits, trips):
 
 def train(seed):
     adam = optax.adam(optax.cosine_decay_schedule(0.05, STEPS, alpha=0.1))
-
-    def step(state, key):
-        logits, moments, dual = state
-        _, grads, dual = alx.value_and_grad(terms)(logits, dual, trips(logits, key))
-        updates, moments = adam.update(grads, moments)
-        return (logits + updates, moments, dual), None
-
-    logits, keys = jnp.zeros((STRETCHES, 5, 3)), jax.random.split(jax.random.key(seed), STEPS)
-    return jax.nn.softmax(jax.lax.scan(step, (logits, adam.init(logits), alx.at_most(BUDGET)), keys)[0][0])
+    start, keys = np.zeros((STRETCHES, 5, 3)), jax.random.split(jax.random.key(seed), STEPS)
+    logits, _ = minimize(terms, start, alx.at_most(BUDGET), adam, 0, path="gradients", inputs=keys)
+    return jax.nn.softmax(logits[-1])
 
 
 def expected_knocks(policy):

@@ -9,7 +9,7 @@ import json
 import jax
 import numpy as np
 
-from benchmarks.jobs import design, further, held_out, scoring, search, strict, training
+from benchmarks.jobs import design, further, held_out, later, scoring, search, strict, training
 from benchmarks.jobs.job import in_units
 
 # (Factor on the loss, factor on the constraint, offset of the loss). Each seed takes the next.
@@ -71,13 +71,13 @@ def compare(groups, methods, seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", nargs="+", help="names of jobs, or of the groups 'design', 'further' and 'convex'")
+    parser.add_argument("--jobs", nargs="+", help="names of jobs, or of the groups: design, further, later, convex")
     parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
     parser.add_argument("--seeds", type=int, default=6)
     parser.add_argument("--tune", action="store_true", help="tune the baselines again, and rewrite marks.json")
     parser.add_argument("--held-out", action="store_true", help="the jobs not looked at while designing auto")
     args = parser.parse_args()
-    seen = {"design": design.JOBS, "further": further.JOBS | strict.JOBS, "convex": design.CONVEX}
+    seen = {"design": design.JOBS, "further": further.JOBS | strict.JOBS, "later": later.JOBS, "convex": design.CONVEX}
     groups = {"held-out": held_out.JOBS} if args.held_out else seen
     if args.jobs:
         known = [*groups, *(name for names in groups.values() for name in names)]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
-from benchmarks.jobs import design, further, held_out, strict
+from benchmarks.jobs import design, further, held_out, later, strict
 
 MARKS = pathlib.Path(__file__).with_name("marks.json")
 STRETCHES = 25  # The path is averaged over this many equal stretches, so that a batch's noise is no violation.
@@ -72,7 +72,7 @@ def misses(name, scores):
 
 @functools.cache
 def job_named(name):
-    return (design.JOBS | design.CONVEX | further.JOBS | strict.JOBS | held_out.JOBS)[name]()
+    return (design.JOBS | design.CONVEX | further.JOBS | strict.JOBS | later.JOBS | held_out.JOBS)[name]()
 
 
 def judge(name, params, values):

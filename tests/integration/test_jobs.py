@@ -4,12 +4,13 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.jobs import design, further, held_out, scoring, search, strict
+from benchmarks.jobs import design, further, held_out, later, scoring, search, strict
 from tests.helpers import close
 
 
 def test_every_job_has_marks_and_tuned_baselines():
-    assert set(scoring.tuned()) == {*design.JOBS, *design.CONVEX, *further.JOBS, *strict.JOBS, *held_out.JOBS}
+    groups = design.JOBS, design.CONVEX, further.JOBS, strict.JOBS, later.JOBS, held_out.JOBS
+    assert sorted(scoring.tuned()) == sorted(name for group in groups for name in group)
     assert all(entry["set by"] in entry["baselines"] for entry in scoring.tuned().values())
 
 

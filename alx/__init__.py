@@ -7,20 +7,20 @@ from alx.diagnostics.reporting import Report, report
 from alx.diagnostics.scalars import metrics
 from alx.diagnostics.tracking import Best, init_best, keep_best
 from alx.diagnostics.verdicts import Verdict
-from alx.finishing import finish
-from alx.multipliers.bounds import at_least, at_most, between, equal_to, init
+from alx.measurement.measurement import Measurement
+from alx.measurement.uncertainty import interval
+from alx.multipliers.constraints import at_least, at_most, between, equal_to, init
 from alx.multipliers.gradients import value_and_grad
-from alx.multipliers.measurement import Measurement
-from alx.multipliers.observation import observe
-from alx.multipliers.penalties import penalty, pressure
+from alx.multipliers.penalty import penalty, pressure
 from alx.multipliers.readings import read_gradients
 from alx.multipliers.state import DualState
-from alx.multipliers.wrapper import ConstrainedState, constrained
+from alx.multipliers.update import observe
 from alx.projection.layer import Outcome, project
 from alx.projection.state import ProjectionState
 from alx.projection.transformations import project_gradient, projected
 from alx.rates.means import mean
-from alx.uncertainty import interval
+from alx.training.finish import finish
+from alx.wrappers.constrained import ConstrainedState, constrained
 
 __all__ = [
     "Best",

@@ -15,12 +15,12 @@ from alx.methods.self_tuning.constants import LEAD
 from alx.methods.self_tuning.rule import Auto
 from alx.methods.self_tuning.signals import Row
 from alx.multipliers.history import History, Summary
-from alx.multipliers.searching import SearchState
 from alx.multipliers.sides import least_side, side_multipliers, value_of
 from alx.multipliers.state import FORMAT, DualState, Rows, Shared, parts_of, with_parts
 from alx.multipliers.sums import Sum
 from alx.multipliers.window import Clock, Window
 from alx.projection.state import ProjectionState
+from alx.wrappers.searching import SearchState
 
 T = TypeVar("T")
 Saved = dict[str, Any]

@@ -13,8 +13,8 @@ import optax
 
 import alx
 from alx import rates
-from alx.finishing.landscape import Landscape
-from alx.finishing.search import Search
+from alx.training.landscape import Landscape
+from alx.training.search import Search
 from examples import adult_data
 from examples.adult import BATCH, STEPS, model, tx
 

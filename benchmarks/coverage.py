@@ -14,7 +14,7 @@ from scipy import stats
 import alx
 from alx import rates
 from alx.finishing import landscape
-from alx.finishing.search import Search
+from alx.training.search import Search
 
 REPEATS, FEATURES, CONFIDENCE = 200, 50, 0.95
 SHARES, SHIFTS = np.array([0.6, 0.3, 0.1]), np.array([0.0, 1.0, 0.5])

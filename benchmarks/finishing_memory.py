@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import alx
-from alx.finishing.landscape import Landscape
-from alx.finishing.search import Search
+from alx.training.landscape import Landscape
+from alx.training.search import Search
 
 WIDTH, ROWS, BATCH = 1000, 1024, 128
 random = np.random.default_rng(0)

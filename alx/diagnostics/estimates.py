@@ -10,10 +10,10 @@ import numpy as np
 from scipy import special
 
 from alx.diagnostics.rule import values_of
+from alx.measurement.uncertainty import interval
 from alx.multipliers.history import FIFTH, FORTIETH, History
 from alx.multipliers.sides import excess_over
 from alx.multipliers.state import DualState
-from alx.uncertainty import interval
 
 FEW = 20  # Readings that it takes to measure noise well enough to average it.
 STALE = 5  # Non-finite readings in a row after which the earlier ones say nothing about the present.

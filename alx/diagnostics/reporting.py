@@ -13,9 +13,9 @@ from alx.diagnostics import estimates, findings, rule
 from alx.diagnostics.projections import judge_projection, projection_findings, projection_rows
 from alx.diagnostics.search import named_states
 from alx.diagnostics.verdicts import UNKNOWN, VIOLATED, Verdict, by_history, by_values, verdict_of
-from alx.multipliers.measurement import checked, one_class
+from alx.measurement.measurement import checked, one_class
 from alx.multipliers.state import DualState, pair_up
-from alx.multipliers.wrapper import ConstrainedState
+from alx.wrappers.constrained import ConstrainedState
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 
 from alx import _checks
 from alx._trees import PyTree, nodes
+from alx.measurement.measurement import checked
+from alx.measurement.pooling import weights_of
 from alx.multipliers.indexed import in_range, over_repeats
-from alx.multipliers.measurement import checked
-from alx.multipliers.pooling import weights_of
 from alx.multipliers.sides import excess_over
 from alx.multipliers.state import DualState, pair_up
 

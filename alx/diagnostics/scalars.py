@@ -8,7 +8,7 @@ from alx.diagnostics.rule import excess_of
 from alx.diagnostics.search import named_states
 from alx.multipliers.sides import least_side
 from alx.multipliers.state import DualState
-from alx.multipliers.wrapper import ConstrainedState
+from alx.wrappers.constrained import ConstrainedState
 
 
 def metrics(duals_or_opt_state: PyTree) -> dict[str, Array]:

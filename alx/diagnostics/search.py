@@ -5,8 +5,8 @@ from typing import Any
 
 from alx._trees import PyTree, name_of, nodes
 from alx.multipliers.state import DualState
-from alx.multipliers.wrapper import ConstrainedState
 from alx.projection.state import ProjectionState
+from alx.wrappers.constrained import ConstrainedState
 
 State = DualState | ConstrainedState | ProjectionState
 

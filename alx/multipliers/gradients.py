@@ -11,13 +11,13 @@ from jax import Array, lax
 from alx import _checks, _replicas, _trees
 from alx._replicas import AxisName
 from alx._trees import PyTree
+from alx.measurement.measurement import Measurement, checked
+from alx.measurement.pooling import over_replicas
 from alx.methods.protocol import Reading
-from alx.multipliers.measurement import Measurement, checked
-from alx.multipliers.observation import CadenceOptions, Duals, observe
-from alx.multipliers.penalties import differentiable, terms_of, total
-from alx.multipliers.pooling import over_replicas
+from alx.multipliers.penalty import differentiable, terms_of, total
 from alx.multipliers.readings import readings_when_due
 from alx.multipliers.state import pair_up
+from alx.multipliers.update import CadenceOptions, Duals, observe
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ from jax import Array, lax
 
 from alx._numerics import ratio
 from alx._trees import all_finite, select
-from alx.multipliers.measurement import Measurement
-from alx.multipliers.pooling import weights_of
+from alx.measurement.measurement import Measurement
+from alx.measurement.pooling import weights_of
 from alx.multipliers.state import DualState
 
 BLOCK = 4096  # Rows in one turn of a pass over them all: few enough to need no memory to speak of.

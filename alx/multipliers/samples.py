@@ -7,10 +7,10 @@ from jax import Array, lax
 
 from alx._numerics import is_finite, ratio
 from alx._trees import all_finite, select
+from alx.measurement.measurement import Measurement, checked
+from alx.measurement.pooling import weights_of
 from alx.methods.protocol import Samples
 from alx.multipliers.history import FORTIETH, rate_of
-from alx.multipliers.measurement import Measurement, checked
-from alx.multipliers.pooling import weights_of
 from alx.multipliers.sides import Kind, least_side, to_sides, violation_of
 from alx.multipliers.state import DualState, Rows, parts_of, rule_of, with_parts
 

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from alx import _checks
-from alx.multipliers.measurement import Measurement
+from alx.measurement.measurement import Measurement
 from alx.rates.means import Scores, measured
 from alx.rates.rows import RowOptions, categories, rows
 

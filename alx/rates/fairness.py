@@ -10,9 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from alx import _checks
-from alx.multipliers import tallies
-from alx.multipliers.measurement import Measurement, fits, from_tally, vouched
-from alx.multipliers.tallies import Tally
+from alx.measurement import tallies
+from alx.measurement.measurement import Measurement, fits, from_tally, vouched
+from alx.measurement.tallies import Tally
 from alx.rates.classification import Options, false_positive_rate, positive_rate, true_positive_rate
 
 

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 
 from alx import _checks, _replicas
 from alx._numerics import ratio
-from alx.multipliers import tallies
-from alx.multipliers.measurement import Measurement, from_tally
-from alx.multipliers.tallies import Scatter, Sums, Tally
+from alx.measurement import tallies
+from alx.measurement.measurement import Measurement, from_tally
+from alx.measurement.tallies import Scatter, Sums, Tally
 from alx.rates.rows import RowOptions, Rows, column, rows
 
 GOLDEN = 0x9E3779B9  # 2³² over the golden ratio. Its multiples split the rows evenly, whatever period their order has.

@@ -8,7 +8,7 @@ from sklearn import metrics
 
 import alx
 from alx import rates
-from alx.multipliers.measurement import one_class
+from alx.measurement.measurement import one_class
 from tests.helpers import close, feed, minimize
 
 random = np.random.default_rng(0)

@@ -12,8 +12,8 @@ from jax import Array
 
 from alx import _checks
 from alx._replicas import unsharded
-from alx.multipliers import tallies
-from alx.multipliers.tallies import Tally
+from alx.measurement import tallies
+from alx.measurement.tallies import Tally
 
 
 class Measurement(struct.PyTreeNode):

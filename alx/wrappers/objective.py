@@ -12,9 +12,9 @@ from jax import Array
 from alx import _replicas, _trees
 from alx._replicas import AxisName
 from alx._trees import PyTree
-from alx.multipliers.measurement import Measurement
-from alx.multipliers.penalties import penalty
-from alx.multipliers.pooling import weights_of
+from alx.measurement.measurement import Measurement
+from alx.measurement.pooling import weights_of
+from alx.multipliers.penalty import penalty
 from alx.multipliers.state import DualState
 
 OWN_ARGUMENTS = ("constraint_args", "num_examples", "loss")

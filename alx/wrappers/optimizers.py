@@ -10,9 +10,9 @@ from optax import contrib
 from alx._replicas import AxisName
 from alx._trees import PyTree, edit_nodes, nodes
 from alx._wrappers import LINE_SEARCHES, refuse
-from alx.multipliers.objective import without_own
 from alx.multipliers.sides import excess_over
 from alx.multipliers.state import DualState
+from alx.wrappers.objective import without_own
 
 WITHOUT_SEARCH = {
     optax.ScaleByLBFGSState: (

@@ -12,11 +12,12 @@ from alx import _checks, _replicas
 from alx._numerics import is_finite
 from alx._replicas import AxisName
 from alx._trees import PyTree, map_alike, select
+from alx.measurement import pooling
+from alx.measurement.measurement import Measurement, one_class
 from alx.methods.protocol import Reading
-from alx.multipliers import indexed, pooling, samples, stepping
+from alx.multipliers import indexed, samples, stepping
 from alx.multipliers.cadence import Cadence, batch_examples, cadence_of
 from alx.multipliers.fusing import in_one_kernel
-from alx.multipliers.measurement import Measurement, one_class
 from alx.multipliers.state import DualState, pair_up, parts_of, rule_of, with_parts
 from alx.multipliers.sums import Sum
 

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 from alx._trees import PyTree
-from alx.finishing.landscape import Landscape, Point
+from alx.training.landscape import Landscape, Point
 
 MAX_STEPS = 100
 PATIENCE = 10  # Steps with no new best point.

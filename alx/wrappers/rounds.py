@@ -15,10 +15,11 @@ from jax import Array, lax
 
 from alx._numerics import is_finite, plus, ratio
 from alx._trees import PyTree, select
+from alx.measurement import pooling
+from alx.measurement.measurement import Measurement, checked
 from alx.methods.protocol import Feedback, Method
-from alx.multipliers import indexed, pooling
-from alx.multipliers.measurement import Measurement, checked
-from alx.multipliers.penalties import penalty, pressure
+from alx.multipliers import indexed
+from alx.multipliers.penalty import penalty, pressure
 from alx.multipliers.state import DualState, parts_of
 
 SPAN = 4  # Steps between looks at the objective's fall. One step alone is often short by chance.

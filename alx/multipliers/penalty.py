@@ -9,8 +9,9 @@ from jax import Array, lax
 from alx._numerics import exponent, greatest, is_finite, ratio
 from alx._replicas import AxisName
 from alx._trees import PyTree, map_alike
-from alx.multipliers import indexed, pooling, samples
-from alx.multipliers.measurement import Measurement
+from alx.measurement import pooling
+from alx.measurement.measurement import Measurement
+from alx.multipliers import indexed, samples
 from alx.multipliers.scales import scales_of
 from alx.multipliers.sides import Kind, net_multiplier, side_multipliers, to_sides, violation_of
 from alx.multipliers.state import DualState, pair_up, parts_of

@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from alx._numerics import ratio
 from alx._trees import PyTree
-from alx.multipliers import tallies
-from alx.multipliers.measurement import Measurement, checked, from_tally, vouched
+from alx.measurement import tallies
+from alx.measurement.measurement import Measurement, checked, from_tally, vouched
 from alx.multipliers.state import pair_up
 
 Whole = Callable[[PyTree, tuple[PyTree, ...]], list[Measurement]]

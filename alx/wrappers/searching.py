@@ -15,10 +15,10 @@ from jax import Array
 
 from alx._trees import PyTree, all_finite, edit_nodes, nodes, select
 from alx._wrappers import LINE_SEARCHES
-from alx.multipliers import rounds
-from alx.multipliers.objective import Penalty, absent_unless, arguments_of, penalised, pushed, without_own
-from alx.multipliers.observation import observe
 from alx.multipliers.state import pair_up
+from alx.multipliers.update import observe
+from alx.wrappers import rounds
+from alx.wrappers.objective import Penalty, absent_unless, arguments_of, penalised, pushed, without_own
 
 ROUNDING = 4  # Epsilons by which two evaluations of one objective may differ.
 

@@ -9,8 +9,8 @@ from jax import Array, lax
 from alx import _replicas
 from alx._numerics import ratio
 from alx._replicas import AxisName
-from alx.multipliers import tallies
-from alx.multipliers.measurement import Measurement, from_tally, vouched
+from alx.measurement import tallies
+from alx.measurement.measurement import Measurement, from_tally, vouched
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import special
 
 from alx import _checks
-from alx.multipliers import tallies
-from alx.multipliers.measurement import Measurement, checked
-from alx.multipliers.tallies import Scatter, Sums, Tally
+from alx.measurement import tallies
+from alx.measurement.measurement import Measurement, checked
+from alx.measurement.tallies import Scatter, Sums, Tally
 
 NORMAL_SCORES = np.linspace(-8, 8, 65)  # Out to a chance of 1e-15, at a quarter of a standard deviation.
 HALVINGS = 24  # As many bits as the float32 sums have.

@@ -9,9 +9,9 @@ from alx import _checks
 from alx._trees import PyTree, nodes
 from alx.diagnostics.reporting import Report, report
 from alx.diagnostics.search import named_states
-from alx.finishing.landscape import Landscape
-from alx.finishing.search import Search
-from alx.multipliers.wrapper import ConstrainedState
+from alx.training.landscape import Landscape
+from alx.training.search import Search
+from alx.wrappers.constrained import ConstrainedState
 
 Params = TypeVar("Params")
 

@@ -11,12 +11,12 @@ from jax import Array, lax
 
 from alx._trees import PyTree, is_inexact
 from alx.diagnostics import rule
-from alx.finishing.whole import on_all_data
-from alx.multipliers import tallies
-from alx.multipliers.measurement import Measurement, from_tally, vouched
+from alx.measurement import tallies
+from alx.measurement.measurement import Measurement, from_tally, vouched
+from alx.measurement.uncertainty import interval
 from alx.multipliers.state import DualState, pair_up
 from alx.projection.steps import least_step
-from alx.uncertainty import interval
+from alx.training.whole import on_all_data
 
 
 class Sides(NamedTuple):

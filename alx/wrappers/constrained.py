@@ -13,13 +13,13 @@ from alx import _trees, _wrappers
 from alx._numerics import plus
 from alx._replicas import AxisName
 from alx._trees import PyTree
-from alx.multipliers import optimizers, searching
 from alx.multipliers.gradients import differentiate
-from alx.multipliers.objective import Penalty, absent_unless, penalised, pushed
-from alx.multipliers.observation import observe
-from alx.multipliers.rounds import Round
-from alx.multipliers.settings import Settings
 from alx.multipliers.state import DualState, pair_up, rule_of
+from alx.multipliers.update import observe
+from alx.wrappers import optimizers, searching
+from alx.wrappers.objective import Penalty, absent_unless, penalised, pushed
+from alx.wrappers.rounds import Round
+from alx.wrappers.settings import Settings
 
 
 @_wrappers.AddsGradient.register

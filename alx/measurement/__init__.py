@@ -1,0 +1,1 @@
+"""`Measurement`, its sufficient statistics, their pooling over replicas and batches, and confidence intervals."""

@@ -1,0 +1,1 @@
+"""From a constraint to a finished model: `fit`, `frontier` and `finish`."""

@@ -1,0 +1,1 @@
+"""`constrained`: multipliers inside an Optax optimizer, with or without a line search."""

@@ -7,14 +7,13 @@ import numpy as np
 
 from alx.diagnostics.findings import skipped_steps
 from alx.diagnostics.verdicts import Verdict
-from alx.projection.roster import Entry
-from alx.projection.state import ProjectionState
+from alx.projection.state import ProjectionState, StatusRow
 
 
 def projection_rows(states: dict[str, Any]) -> dict[str, Any]:
     """The entry of each named constraint of each projection, under the projection's own name."""
-    rosters = {name: state.roster for name, state in states.items() if isinstance(state, ProjectionState)}
-    return {f"{name}/{e.name}" if e.name else name: e for name, roster in rosters.items() for e in roster.entries()}
+    tables = {name: state.roster for name, state in states.items() if isinstance(state, ProjectionState)}
+    return {f"{name}/{e.name}" if e.name else name: e for name, table in tables.items() for e in table.entries()}
 
 
 def judge_projection(name: str, state: ProjectionState, tolerances: dict[str, Any]) -> dict[str, Verdict]:
@@ -27,7 +26,7 @@ def judge_projection(name: str, state: ProjectionState, tolerances: dict[str, An
     }
     doubt = next((doubt for doubt, applies in doubts.items() if applies), None)
 
-    def verdict(entry: Entry, tolerance: Any) -> Verdict:
+    def verdict(entry: StatusRow, tolerance: Any) -> Verdict:
         if doubt:
             return Verdict(
                 "unknown", np.nan, np.nan, entry.bound, reason=f"{doubt} Call the constraint on the parameters."

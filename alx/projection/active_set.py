@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array, lax
 
 from alx._numerics import ratio
-from alx.projection.linear import Linearization, Solution
-from alx.projection.vectors import Vector, each, where
+from alx.projection.linear_algebra import Vector, each, where
+from alx.projection.linearization import Linearization, Solution
 
 
 class Search(NamedTuple):

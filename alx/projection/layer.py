@@ -9,12 +9,10 @@ from jax import Array
 
 from alx import _wrappers
 from alx._trees import PyTree
-from alx.projection import programs
-from alx.projection.curvature import Curvature, force
-from alx.projection.geometry import MAX_ITERATIONS, linearize
-from alx.projection.nearest_point import Found, nearest_point
-from alx.projection.problem import ConstraintFn, Problem, check_constraints, movable_of_kind, problem_at, solving
-from alx.projection.vectors import Vector, where
+from alx.projection.linear_algebra import MAX_ITERATIONS, Vector, where
+from alx.projection.linearization import linearize
+from alx.projection.problem import ConstraintFn, Problem, check_constraints, movable_of_kind, problem_at, solving, trace
+from alx.projection.sqp import Curvature, Found, force, nearest_point
 
 
 class Outcome(NamedTuple):
@@ -61,7 +59,7 @@ def project(
     args = _wrappers.constraint_args(x, {"constraint_args": constraint_args})
     with jax.default_matmul_precision("highest"):
         problem = problem_at(x, movable_of_kind(mask, x, jnp.number), equality, inequality, args, None)
-        program = programs.trace(problem.evaluate, problem.point)
+        program = trace(problem.evaluate, problem.point)
 
     def at(point: Vector, constants: list[Any]) -> Problem:
         return dataclasses.replace(problem, point=point, evaluate=lambda p: program.run(constants, p))
@@ -90,7 +88,7 @@ def project(
 
 
 def _worst_violation(problem: Problem) -> Array:
-    residuals = problem.evaluate(problem.landing(problem.point.zeros()))
+    residuals = problem.evaluate(problem.moved(problem.point.zeros()))
     return abs(where((residuals < 0) & Vector(problem.is_inequality), 0, residuals)).max()
 
 

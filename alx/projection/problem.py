@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,7 @@ from alx import _checks, _replicas
 from alx._replicas import AxisName
 from alx._trees import PyTree, name_of
 from alx._wrappers import call, check_function
-from alx.projection import programs
-from alx.projection.vectors import Vector, each
+from alx.projection.linear_algebra import Vector, each
 
 ConstraintFn = Callable[..., PyTree]
 
@@ -68,7 +67,7 @@ class Problem:
         _, transpose = jax.vjp(pull, residuals.zeros())
         return residuals, lambda step: transpose(step)[0], pull
 
-    def landing(self, step: Vector) -> Vector:
+    def moved(self, step: Vector) -> Vector:
         """Where `step` leads, once the parameters are stored in their own dtypes."""
         return each(_rounded, self.point + step, Vector(self.storage))
 
@@ -77,7 +76,7 @@ class Problem:
         errors = [1.5 * float(jnp.finfo(point.dtype).eps) + 0.6 * float(jnp.finfo(dtype).eps) for dtype in self.storage]
         return (each(jnp.sum, abs(direction * point)) * Vector(errors)).sum()
 
-    def blur(self) -> Array:
+    def resolution(self) -> Array:
         """How far from a boundary a point that was put on it may seem, through arithmetic and storage."""
         coarsest = max(float(jnp.finfo(dtype).eps) for dtype in self.storage)
         return 4 * float(jnp.finfo(self.point.dtype).eps) * self.point.norm() + coarsest * abs(self.point).max()
@@ -177,7 +176,7 @@ def problem_at(
         functions = {"equality": equality, "inequality": inequality}
         return [f and _checked(name, call(f, tree, args), dtype) for name, f in functions.items()]
 
-    program = programs.trace(functools.partial(residuals, free), Vector([wide[i] for i in free]))
+    program = trace(functools.partial(residuals, free), Vector([wide[i] for i in free]))
     equalities, inequalities = map(_parts, program.types)
     # The rest of a large model then costs nothing.
     positions = list(itertools.compress(free, program.reads[0].parts))
@@ -219,3 +218,23 @@ def _parts(residuals: PyTree) -> list[Any]:
 def _name(path: tuple[Any, ...]) -> str:
     """The path from its first key on. Places in a tuple or a list alone make no name."""
     return name_of(list(itertools.dropwhile(lambda key: isinstance(key, jax.tree_util.SequenceKey), path)))
+
+
+class Program(NamedTuple):
+    run: Callable[..., PyTree]  # Of `constants`, then the function's own arguments.
+    constants: list[Any]  # Unlike those of `jax.closure_convert`, they include traced integers.
+    reads: tuple[PyTree, ...]  # For each leaf of each argument, whether anything reads it.
+    types: PyTree  # The shapes and dtypes of the result.
+
+
+def trace(function: Callable[..., PyTree], *args: PyTree) -> Program:
+    jaxpr: Any
+    jaxpr, types = jax.make_jaxpr(function, return_shape=True)(*args)
+    read = {id(v) for equation in jaxpr.eqns for v in equation.invars} | set(map(id, jaxpr.outvars))
+    reads = jax.tree.unflatten(jax.tree.structure(args), [id(variable) in read for variable in jaxpr.invars])
+
+    def run(constants: list[Any], *args: PyTree) -> PyTree:
+        results = jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(types), results)
+
+    return Program(run, list(jaxpr.consts), reads, types)

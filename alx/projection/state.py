@@ -1,17 +1,63 @@
 """The state of a projection, and how a step is recorded in it."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 from jax import Array
 
 from alx.projection.active_set import violated
-from alx.projection.linear import Linearization
+from alx.projection.linear_algebra import Vector
+from alx.projection.linearization import Linearization
 from alx.projection.problem import Problem
-from alx.projection.roster import Roster, roster_of
-from alx.projection.vectors import Vector
+
+ROWS = 32
+BYTES = 1024
+OTHERS = "others"  # Shares one row among the names that do not fit.
+STATUSES = ("slack", "binding", "violated")
+
+
+class StatusRow(NamedTuple):
+    name: str  # Empty for residuals that have none.
+    bound: str
+    residual: float
+    status: str
+
+
+class StatusTable(NamedTuple):
+    text: Array  # A line of UTF-8 for each row: its name, a tab and its bound.
+    residuals: Array
+    statuses: Array  # Positions in STATUSES.
+
+    def entries(self) -> list[StatusRow]:
+        """The rows, on the host. Of a batch of states, as from `vmap`, the worst of each row."""
+        text = np.asarray(self.text, np.uint8).reshape(-1, BYTES)[0].tobytes().rstrip(b"\0").decode()
+        residuals, statuses = (np.reshape(array, (-1, ROWS)).max(0) for array in (self.residuals, self.statuses))
+        labels = [line.rpartition("\t") for line in text.split("\n")]
+        return [
+            StatusRow(n, bound, float(residuals[i]), STATUSES[statuses[i]]) for i, (n, _, bound) in enumerate(labels)
+        ]
+
+
+def status_table(names: list[str], is_inequality: list[bool], residuals: Array, statuses: Array) -> StatusTable:
+    """From a name, a kind, a residual and a status for each part of the residuals. Parts may share a name."""
+    shown = list(dict.fromkeys(names))
+    while True:
+        rows = [name if name in shown else OTHERS for name in names]
+        members = {row: np.array(rows) == row for row in rows}
+        text = "\n".join(f"{row}\t{_bound(np.array(is_inequality)[own])}" for row, own in members.items()).encode()
+        if len(members) <= ROWS and len(text) <= BYTES:
+            break
+        shown = shown[: min(len(shown), ROWS) - 1]
+    table = np.pad(list(members.values()), ((0, ROWS - len(members)), (0, 0)))
+    worst = (jnp.where(table, values[None], 0).max(1) for values in (residuals, statuses))
+    return StatusTable(jnp.asarray(np.frombuffer(text.ljust(BYTES, b"\0"), np.uint8)), *worst)
+
+
+def _bound(is_inequality: np.ndarray) -> str:
+    return ", ".join("<= 0" if kind else "== 0" for kind in np.unique(is_inequality))
 
 
 class ProjectionState(struct.PyTreeNode):
@@ -45,7 +91,7 @@ class ProjectionState(struct.PyTreeNode):
     step_length: Array
     force: Array
     fingerprint: Array
-    roster: Roster
+    roster: StatusTable
     inner_state: optax.OptState
 
     def _replace(self, **changes: Any) -> Self:
@@ -57,7 +103,7 @@ def initial_state(inner_state: optax.OptState, is_inequality: list[bool]) -> Pro
     sizes = {name: jnp.zeros((), jnp.float32) for name in ("residual", "step_length", "force", "fingerprint")}
     counts = {n: jnp.zeros((), jnp.int32) for n in ("steps", "skipped", "unconverged", "unmet", "altered", "kinked")}
     zeros = (jnp.zeros(len(is_inequality), dtype) for dtype in (jnp.float32, jnp.int32))
-    roster = roster_of([""] * len(is_inequality), is_inequality, *zeros)
+    roster = status_table([""] * len(is_inequality), is_inequality, *zeros)
     return ProjectionState(**sizes, **counts, binding=jnp.zeros((), bool), roster=roster, inner_state=inner_state)
 
 
@@ -85,7 +131,7 @@ def with_outcome(
         unconverged=counted(state.unconverged, ~converged),
         binding=statuses.max() > 0,
         unmet=jnp.where(unmet.any(), optax.safe_increment(state.unmet), 0),
-        roster=roster_of(problem.names, problem.is_inequality, worst, statuses),
+        roster=status_table(problem.names, problem.is_inequality, worst, statuses),
     )
 
 
@@ -99,7 +145,7 @@ def with_step(state: ProjectionState, problem: Problem, step: Vector, length: Ar
         altered=counted(state.altered, (expected > 0) & (abs(here - expected) > margin)),
         kinked=counted(state.kinked, kinked),
         step_length=length,
-        fingerprint=_fingerprint(problem.landing(step)),
+        fingerprint=_fingerprint(problem.moved(step)),
     )
 
 

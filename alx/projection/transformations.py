@@ -1,4 +1,4 @@
-"""`project_gradient` and `projected`."""
+"""`project_gradient` and `projected`, as Optax transformations."""
 
 import dataclasses
 import functools
@@ -10,14 +10,16 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from optax import contrib
 
 from alx import _checks, _trees, _wrappers
 from alx._replicas import AxisName
-from alx._trees import PyTree
-from alx.projection import descent
-from alx.projection.geometry import MAX_ITERATIONS, linearize
+from alx._trees import PyTree, nodes
+from alx._wrappers import LINE_SEARCHES, AddsGradient, refuse
+from alx.projection.gradient_projection import gradient_step, projected_step
+from alx.projection.linear_algebra import MAX_ITERATIONS
+from alx.projection.linearization import linearize
 from alx.projection.problem import ConstraintFn, check_constraints, freeze, movable_leaves, problem_at, solving
-from alx.projection.refusals import check_optimizer
 from alx.projection.state import ProjectionState, counted, initial_state
 
 
@@ -41,7 +43,7 @@ def project_gradient(
         [0.0, 4.0]
     """
     _wrappers.check_function("equality", equality)
-    return _transformation(descent.gradient_step, optax.identity(), equality, None, mask, axis_name, max_iterations)
+    return _transformation(gradient_step, optax.identity(), equality, None, mask, axis_name, max_iterations)
 
 
 def projected(
@@ -87,7 +89,7 @@ def projected(
         1.0000
     """
     check_constraints(equality, inequality)
-    return _transformation(descent.projected_step, optimizer, equality, inequality, mask, axis_name, max_iterations)
+    return _transformation(projected_step, optimizer, equality, inequality, mask, axis_name, max_iterations)
 
 
 def _transformation(
@@ -148,3 +150,40 @@ def _transformation(
 
 def _typed_as(tree: PyTree, like: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf, old: jnp.asarray(leaf, jnp.result_type(old)), tree, like)
+
+
+ALWAYS: dict[Any, str] = {
+    LINE_SEARCHES: (
+        "has a line search, which would leave the constraints as it searches. "
+        "Use a first-order optimizer with a learning rate, such as optax.adam."
+    ),
+    contrib.ScheduleFreeState: (
+        "is schedule-free: the weights that it evaluates are an average, which is not on the constraints. "
+        "Use an optimizer with a decaying schedule, or train with a multiplier and end with alx.project."
+    ),
+    optax.LookaheadState: (
+        "is a lookahead, whose slow weights would not be on the constraints. "
+        "Use its fast optimizer alone, or train with a multiplier and end with alx.project."
+    ),
+    AddsGradient: (
+        "holds alx.constrained, whose gradient would miss the projection. "
+        "Put it outside: alx.constrained(alx.projected(optimizer, ...), ...)."
+    ),
+}
+SAM = (
+    "is SAM, whose gradient from the perturbed point would miss the projection. "
+    "Put it outside: optax.contrib.sam(alx.projected(optimizer, ...), adv_optimizer, opaque_mode=True)."
+)
+WITH_INEQUALITIES: dict[Any, str] = {
+    contrib.SAMState: SAM,
+    contrib.DAdaptAdamWState: (
+        "is D-Adaptation, whose learning rate grows without bound when a boundary stops its steps. "
+        "Use optax.contrib.prodigy, which measures the distance really travelled."
+    ),
+}
+
+
+def check_optimizer(state: optax.OptState, has_inequalities: bool) -> None:
+    refuse(state, ALWAYS | WITH_INEQUALITIES if has_inequalities else ALWAYS, "projected")
+    if any(sam.cache is None for _, sam in nodes(state, contrib.SAMState)):  # Opaque: it takes its own gradients.
+        raise ValueError(f"optimizer {SAM}")

@@ -15,7 +15,7 @@ from alx.measurement import tallies
 from alx.measurement.measurement import Measurement, from_tally, vouched
 from alx.measurement.uncertainty import interval
 from alx.multipliers.state import DualState, pair_up
-from alx.projection.steps import least_step
+from alx.projection.gauss_newton import least_step
 from alx.training.whole import on_all_data
 
 

@@ -8,8 +8,8 @@ import pytest
 from scipy import linalg
 
 import alx
-from alx.projection import geometry
-from alx.projection.matrix_free import MatrixFree
+from alx.projection import linearization
+from alx.projection.linearization import MatrixFree
 from tests.helpers import close, descend, optimised, toward
 
 
@@ -118,7 +118,7 @@ def test_a_solve_that_runs_out_of_iterations_is_reported():
 
 def test_many_constraints_take_a_few_copies_of_the_parameters(monkeypatch):
     built = []
-    monkeypatch.setattr(geometry, "MatrixFree", lambda *args: built.append(1) or MatrixFree(*args))
+    monkeypatch.setattr(linearization, "MatrixFree", lambda *args: built.append(1) or MatrixFree(*args))
     tx, w = (
         alx.projected(optax.sgd(0.1), lambda w: (w**2).sum(1) - 1),
         jax.ShapeDtypeStruct((16_384, 512), jnp.float32),

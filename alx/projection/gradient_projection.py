@@ -9,12 +9,12 @@ from jax import Array, lax
 
 from alx._numerics import ratio
 from alx._trees import PyTree
-from alx.projection import geometry, programs, pull_back, tolerance
-from alx.projection.active_set import has_inequalities
-from alx.projection.linear import Linearization
-from alx.projection.problem import Problem
+from alx.projection.active_set import has_inequalities, nearest
+from alx.projection.gauss_newton import DRIFT, Retraction, Target, distance, evaluation_error, retract, unmet_parts
+from alx.projection.linear_algebra import Vector, each, where
+from alx.projection.linearization import FAR, Linearization, Solution, slack
+from alx.projection.problem import Problem, trace
 from alx.projection.state import ProjectionState, with_outcome, with_step
-from alx.projection.vectors import Vector
 
 Optimize = Callable[[PyTree, PyTree], tuple[PyTree, optax.OptState]]  # Of a gradient and the parameters.
 
@@ -27,12 +27,12 @@ def gradient_step(
     problem: Problem, linear: Linearization, grads: PyTree, params: PyTree, state: ProjectionState, optimize: Optimize
 ) -> tuple[PyTree, ProjectionState, optax.OptState]:
     gradient = problem.take(grads)
-    blocking, _ = geometry.blocking(linear, gradient, 0.0)
+    blocking, _ = blocking_rows(linear, gradient, 0.0)
 
-    def play(normal: Vector) -> Array:
-        return abs(normal * problem.point).sum() * pull_back.DRIFT  # Nothing removes the rounding of earlier steps.
+    def allowance(normal: Vector) -> Array:
+        return abs(normal * problem.point).sum() * DRIFT  # Nothing removes the rounding of earlier steps.
 
-    unmet = tolerance.unmet_parts(linear, linear.residuals, problem.blur(), play)
+    unmet = unmet_parts(linear, linear.residuals, problem.resolution(), allowance)
     state = with_outcome(state, problem, linear, linear.residuals, None, unmet, blocking.converged)
     return problem.put(grads, gradient - linear.step(blocking.change)), state, optax.EmptyState()
 
@@ -41,9 +41,9 @@ def projected_step(
     problem: Problem, linear: Linearization, grads: PyTree, params: PyTree, state: ProjectionState, optimize: Optimize
 ) -> tuple[PyTree, ProjectionState, optax.OptState]:
     gradient = problem.take(grads)
-    reach = 2 * geometry.margin(linear, state.step_length.astype(gradient.dtype))
-    reach += problem.blur() if has_inequalities(linear) else 0
-    blocking, held = geometry.blocking(linear, gradient, reach)
+    reach = 2 * margin(linear, state.step_length.astype(gradient.dtype))
+    reach += problem.resolution() if has_inequalities(linear) else 0
+    blocking, held = blocking_rows(linear, gradient, reach)
     blocked = linear.step(-blocking.change)
     allowed = problem.put(grads, gradient + blocked)
     force = state.force.astype(gradient.dtype)
@@ -51,7 +51,7 @@ def projected_step(
         updates, inner_state = optimize(allowed, params)
         step = problem.take(updates)
     else:
-        optimizer = programs.trace(optimize, allowed, params)
+        optimizer = trace(optimize, allowed, params)
         updates, inner_state = optimizer.run(optimizer.constants, allowed, params)
         step = problem.take(updates)
         force = jnp.maximum((gradient + blocked).norm(), MEMORY * force)
@@ -63,23 +63,23 @@ def projected_step(
             held &= ~(blocking.multipliers * step.norm() + linear.apply(linear.coordinates(step)) * force < 0)
 
     stride = jnp.zeros_like(reach) if held is None else abs(step).max()
-    change, aim, step_converged = geometry.allowing(linear, step, held, geometry.margin(linear, stride))
+    change, aim, step_converged = allowing(linear, step, held, margin(linear, stride))
     binding = aim and aim.held
     # From outside, a row held as an equality could stand in the way back.
-    aim = aim and aim._replace(held=aim.held & (pull_back.distance(linear, linear.residuals) <= reach))
+    aim = aim and aim._replace(held=aim.held & (distance(linear, linear.residuals) <= reach))
     length = step.norm()
-    landing = pull_back.land(problem, linear, step, change, length, aim)
+    landing = retract(problem, linear, step, change, length, aim)
     taken = landing.taken(linear, step)
 
-    def play(normal: Vector) -> Array:
-        drift = abs(normal * landing.taken(linear, step)).sum() * pull_back.DRIFT  # `taken` would stay in memory.
-        return tolerance.play_around(problem.point, normal) + drift
+    def allowance(normal: Vector) -> Array:
+        drift = abs(normal * landing.taken(linear, step)).sum() * DRIFT  # `taken` would stay in memory.
+        return evaluation_error(problem.point, normal) + drift
 
-    unmet = tolerance.unmet_parts(linear, landing.residuals, landing.rounding, play)
+    unmet = unmet_parts(linear, landing.residuals, landing.rounding, allowance)
     converged = blocking.converged & step_converged & landing.converged
     state = with_outcome(state, problem, linear, landing.residuals, binding, unmet, converged)
     state = with_step(state, problem, taken, length, _is_kinked(problem, linear, landing, length))
-    finite = jnp.isfinite(pull_back.distance(linear, landing.residuals) + length)
+    finite = jnp.isfinite(distance(linear, landing.residuals) + length)
     residual = jnp.where(finite, state.residual, jnp.inf)
     return problem.put(updates, taken), state.replace(residual=residual, force=force), inner_state
 
@@ -99,12 +99,47 @@ def _against_decay(
     """
     least_rate = ratio(jnp.maximum(-(gradient + blocked).dot(step), 0), gradient.dot(gradient))
     leaving = (held & linear.is_inequality & (linear.apply(linear.coordinates(step + blocked * least_rate)) < 0)).any()
-    rate = lax.cond(leaving, lambda: geometry.effective_rate(blocked, unblocked() - step), lambda: 0 * least_rate)
+    rate = lax.cond(leaving, lambda: effective_rate(blocked, unblocked() - step), lambda: 0 * least_rate)
     return step + blocked * rate, held & ~leaving
 
 
-def _is_kinked(problem: Problem, linear: Linearization, landing: pull_back.Landing, length: Array) -> Array:
+def _is_kinked(problem: Problem, linear: Linearization, landing: Retraction, length: Array) -> Array:
     """On a smooth constraint of radius R a step ends length²/2R outside. At a kink that goes as the length itself."""
-    bulge = landing.overshoot - 2 * pull_back.distance(linear, linear.residuals) - 4 * landing.rounding
+    bulge = landing.overshoot - 2 * distance(linear, linear.residuals) - 4 * landing.rounding
     spoilt = (bulge > BENT * length) & jnp.isfinite(bulge)
     return lax.cond(spoilt, lambda: 2 * bulge * problem.point.norm() > SHARP * length**2, lambda: spoilt)
+
+
+# The share of the room to a boundary that a step leaves. A loss with a logarithm is steep there, and one gradient
+# from the very edge would stall Adam for good.
+KEPT_ROOM = 0.1
+
+
+def blocking_rows(linear: Linearization, gradient: Vector, reach: Array | float) -> tuple[Solution, Vector | None]:
+    """The change that leaves of −gradient what the constraints allow, and the rows that block it.
+
+    An inequality can block if it is broken, or if its boundary is within `reach`.
+    """
+    offset = where(slack(linear) > reach, -FAR, linear.inverse_norms.zeros())
+    return nearest(linear, -linear.coordinates(gradient), offset)
+
+
+def margin(linear: Linearization, size: Array) -> Array:
+    """How far inside an inequality a step aims: its own error, so that x ≥ 0 does not end at −1e-9."""
+    return max(32 * float(jnp.finfo(size.dtype).eps), linear.precision) * size
+
+
+def effective_rate(force: Vector, response: Vector) -> Array:
+    """The optimizer's step per unit of `force`: a harmonic mean over coordinates, which errs on the low side."""
+    slowness = each(ratio, abs(force), abs(response))
+    weight = where(slowness > 0, each(jnp.square, force * ratio(1, abs(force).max())), 0)
+    return ratio(weight.sum(), weight.dot(slowness))
+
+
+def allowing(
+    linear: Linearization, step: Vector, held: Vector | None, least_room: Array
+) -> tuple[Vector, Target | None, Array]:
+    """The least change to `step` after which, to first order, it adds to no violation and stops short of boundaries."""
+    room = where(linear.is_inequality, each(jnp.maximum, slack(linear) * KEPT_ROOM, least_room), 0)
+    solution, working = nearest(linear, linear.coordinates(step), room - slack(linear), held=held)
+    return solution.change, None if working is None else Target(working, room), solution.converged

@@ -6,13 +6,13 @@ import pytest
 from flax import serialization
 
 import alx
-from alx.projection.roster import roster_of
+from alx.projection.state import status_table
 
 
 @pytest.mark.parametrize(("length", "shown"), [(3, 31), (300, 3)], ids=["many", "long"])
 def test_names_that_do_not_fit_share_a_row_which_shows_their_worst(length, shown):
     names = [f"{i:0{length}}" for i in range(40)]
-    *first, last = roster_of(
+    *first, last = status_table(
         names, [False] * 39 + [True], jnp.arange(40.0), 2 * (jnp.arange(40) == 35).astype(int)
     ).entries()
     assert first == [(names[i], "== 0", i, "slack") for i in range(shown)]

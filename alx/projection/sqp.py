@@ -9,20 +9,19 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from alx._numerics import ratio
 from alx._trees import all_finite, select
-from alx.projection import pull_back, tolerance
 from alx.projection.active_set import nearest
-from alx.projection.curvature import Curvature
-from alx.projection.geometry import MAX_ITERATIONS, Aim, distances, linearize
-from alx.projection.linear import Linearization
+from alx.projection.gauss_newton import Retraction, Target, distance, evaluation_error, retract, unmet_parts
+from alx.projection.linear_algebra import MAX_ITERATIONS, Vector, conjugate_residuals, each, where
+from alx.projection.linearization import Linearization, distances, linearize
 from alx.projection.problem import Problem
-from alx.projection.vectors import Vector, each, where
 
-MAX_ROUNDS = 200
+MAX_OUTER_ITERATIONS = 200
 PATIENCE = 4  # Rounds with no progress before it gives up. Every other one leaves out Newton's turn.
 STRIDE = 0.3  # What Newton's turn may add, as a share of the distance from x. Longer ones jump to other minima.
 SETTLED = 16  # A Newton step within this many roundings of the point is the last.
@@ -35,7 +34,7 @@ class Found(NamedTuple):
     converged: Array
 
 
-class Round(NamedTuple):
+class OuterIterate(NamedTuple):
     found: Found
     stiffness: Array
     least_slope: Array
@@ -58,37 +57,41 @@ def nearest_point(problem: Problem) -> Found:
     start = problem.point
     problem = dataclasses.replace(problem, storage=[start.dtype] * len(start.parts))
 
-    def advance(last: Round) -> Round:
+    def advance(last: OuterIterate) -> OuterIterate:
         here = dataclasses.replace(problem, point=last.found.point)
-        linear, back, blur = linearize(here, MAX_ITERATIONS, to_rounding=True), start - here.point, here.blur()
-        travelled, away = back.norm(), pull_back.distance(linear, linear.residuals)
+        linear, back, resolution = (
+            linearize(here, MAX_ITERATIONS, to_rounding=True),
+            start - here.point,
+            here.resolution(),
+        )
+        travelled, away = back.norm(), distance(linear, linear.residuals)
         step, working, weights, slope, stiffness, solved, is_newton = _propose(here, linear, back, last)
         error = linear.precision * (travelled + weights.norm())  # Of a solve. Nearly dependent rows have great weights.
         step = where(step.norm() * stiffness > error, step, 0)
         price = 2 * (weights.norm() + travelled + away)
 
-        def move(landing: pull_back.Landing) -> Vector:
-            return here.landing(landing.taken(linear, step)) - here.point
+        def move(landing: Retraction) -> Vector:
+            return here.moved(landing.taken(linear, step)) - here.point
 
-        def gain(landing: pull_back.Landing) -> Array:
+        def gain(landing: Retraction) -> Array:
             """The fall in ½‖p − x‖² + price·distance, which is least at the answer."""
             nearer = move(landing).dot(back - move(landing) * 0.5)
-            return nearer + price * (away - pull_back.distance(linear, landing.residuals))
+            return nearer + price * (away - distance(linear, landing.residuals))
 
-        def accept(landing: pull_back.Landing) -> Array:
+        def accept(landing: Retraction) -> Array:
             """A correction that more than undoes the step has crossed to the far side of the constraint."""
-            return (gain(landing) >= -price * blur) & (move(landing).dot(step) >= -blur * length)
+            return (gain(landing) >= -price * resolution) & (move(landing).dot(step) >= -resolution * length)
 
-        length, aim = step.norm(), None if working is None else Aim(working, weights.zeros())
-        landing = pull_back.land(here, linear, step, linear.origin, length, aim, accept)
-        point, gained = here.landing(landing.taken(linear, step)), gain(landing) > price * blur
+        length, aim = step.norm(), None if working is None else Target(working, weights.zeros())
+        landing = retract(here, linear, step, linear.origin, length, aim, accept)
+        point, gained = here.moved(landing.taken(linear, step)), gain(landing) > price * resolution
         old = last.found.multipliers
         multipliers = old + (linear.split(weights * linear.inverse_norms) - old) * landing.share
         binding = linear.split(where(True if working is None else working, linear.inverse_norms, 0) > 0)
 
-        level = (slope <= error) | is_newton & (length <= SETTLED * blur)
-        play = functools.partial(tolerance.play_around, point)
-        unmet = tolerance.unmet_parts(linear, landing.residuals, landing.rounding, play)
+        level = (slope <= error) | is_newton & (length <= SETTLED * resolution)
+        allowance = functools.partial(evaluation_error, point)
+        unmet = unmet_parts(linear, landing.residuals, landing.rounding, allowance)
         # Between curved constraints that do not meet, λ grows until the distance from x is lost in its rounding.
         bounded = weights.norm() * float(jnp.finfo(start.dtype).eps) <= travelled + away
         sound = linear.finite & bounded & all_finite((point, multipliers, stiffness))
@@ -96,17 +99,17 @@ def nearest_point(problem: Problem) -> Found:
         found = select(sound, Found(point, where(binding, multipliers, 0), binding, converged), last.found)
         waited = jnp.where(gained | (slope < last.least_slope / 2), 0, last.waited + 1)
         least_slope = jnp.where(gained, jnp.inf, jnp.minimum(slope, last.least_slope))
-        done = converged | ~sound | (waited >= PATIENCE) | (last.number >= MAX_ROUNDS)
-        return Round(found, stiffness, least_slope, waited, last.number + 1, done)
+        done = converged | ~sound | (waited >= PATIENCE) | (last.number >= MAX_OUTER_ITERATIONS)
+        return OuterIterate(found, stiffness, least_slope, waited, last.number + 1, done)
 
     rows = problem.evaluate(start).zeros()
     zero = rows.sum()
     count = zero.astype(jnp.int32)
-    first = Round(Found(start, rows, rows > 0, zero > 0), zero + 1, zero + jnp.inf, count, count, zero > 0)
+    first = OuterIterate(Found(start, rows, rows > 0, zero > 0), zero + 1, zero + jnp.inf, count, count, zero > 0)
     return lax.while_loop(lambda last: ~last.done, advance, first).found
 
 
-def _propose(problem: Problem, linear: Linearization, back: Vector, last: Round) -> Proposal:
+def _propose(problem: Problem, linear: Linearization, back: Vector, last: OuterIterate) -> Proposal:
     travelled, stiffness, zero = back.norm(), last.stiffness, linear.inverse_norms.zeros()
     # Without this trace of asymmetry, a start on an axis of symmetry could end at a farthest point.
     target = (back + _scatter(back) * (4 * float(jnp.finfo(back.dtype).eps) * travelled)) / stiffness
@@ -135,3 +138,47 @@ def _scatter(point: Vector) -> Vector:
     seeds = Vector([float(i + 1) for i in range(len(point.parts))])
     angles = each(lambda x, seed: seed + 2.4 * jnp.arange(x.size, dtype=x.dtype).reshape(x.shape), point, seeds)
     return each(jnp.sin, angles) * (2 / point.size) ** 0.5
+
+
+class Newton(NamedTuple):
+    step: Vector  # The tangent s for which Hs has the given tangent part.
+    stiffness: Array  # The size of H along that part.
+    soft: Vector  # A tangent along which H is not positive, or zero if none was met.
+    converged: Array
+
+
+class Curvature:
+    """It needs reverse mode only. `multipliers` has the layout of the residuals, and None for `working` is all rows."""
+
+    def __init__(self, problem: Problem, linear: Linearization, working: Vector | None, multipliers: Vector) -> None:
+        self.linear, self.working = linear, working
+        _, self._second_derivative = jax.vjp(lambda point: force(problem, multipliers, point), problem.point)
+
+    def bend(self, vector: Vector) -> Vector:
+        """(H − I)·vector."""
+        return self._second_derivative(vector)[0]
+
+    def resolve(self, vector: Vector) -> tuple[Vector, Vector]:
+        """The tangent part of `vector`, and the weights of the unit rows that make up the rest."""
+        linear = self.linear
+        solution = linear.solve(self.working, linear.coordinates(vector), linear.inverse_norms.zeros(), 0.0)
+        return vector + linear.step(solution.change), solution.multipliers
+
+    def newton(self, tangent: Vector) -> Newton:
+        size = abs(tangent).max()
+        unit = tangent * ratio(1, size)
+        stiffness = abs(1 + ratio(unit.dot(self.bend(unit)), unit.dot(unit)))
+        softness = ratio(1, stiffness)
+
+        def scaled_hessian(vector: Vector) -> Vector:
+            # Written so that what is projected is 0 for flat constraints, and about 0 for a sphere.
+            return vector + self.resolve(self.bend(vector) + vector * (1 - stiffness))[0] * softness
+
+        found = conjugate_residuals(scaled_hessian, unit, None, MAX_ITERATIONS)
+        soft = found.residual * found.stalled.astype(size.dtype)
+        return Newton(found.solution * (size * softness), stiffness, soft, found.converged)
+
+
+def force(problem: Problem, multipliers: Vector, point: Vector) -> Vector:
+    """Jᵀλ at `point`."""
+    return jax.vjp(problem.evaluate, point)[1](multipliers)[0]

@@ -8,6 +8,7 @@ from alx.diagnostics.scalars import metrics
 from alx.diagnostics.tracking import Best, init_best, keep_best
 from alx.diagnostics.verdicts import Verdict
 from alx.measurement.measurement import Measurement
+from alx.measurement.pooling import pool
 from alx.measurement.uncertainty import interval
 from alx.multipliers.constraints import at_least, at_most, between, equal_to, init
 from alx.multipliers.gradients import value_and_grad
@@ -48,6 +49,7 @@ __all__ = [
     "observe",
     "penalty",
     "plot",
+    "pool",
     "pressure",
     "project",
     "project_gradient",

@@ -14,7 +14,7 @@ SECTIONS = {
     "Methods": (alx.methods, "auto phr lagrangian multiplicative pid nu_pi rectified Method Feedback Reading"),
     "Fresh samples": (alx.methods, "network Samples"),
     "Rates": (alx.rates, " ".join(name for name in alx.rates.__all__ if name != "recall")),
-    "Uncertainty": (alx, "mean interval"),
+    "Uncertainty": (alx, "mean interval pool"),
     "Projection": (alx, "projected project project_gradient Outcome ProjectionState"),
     "Results": (alx, "finish report Report Verdict metrics plot init_best keep_best Best"),
     "Checkpoints": (alx, "migrate"),

@@ -12,8 +12,7 @@ from jax import Array
 
 from alx import _checks
 from alx._replicas import unsharded
-from alx.measurement import tallies
-from alx.measurement.tallies import Tally
+from alx.measurement.statistics import Statistics, agrees, evaluate
 
 
 class Measurement(struct.PyTreeNode):
@@ -21,7 +20,7 @@ class Measurement(struct.PyTreeNode):
 
     Given one, `penalty` returns the violation as one too, ready for `observe`.
 
-    One from `alx.rates` or `alx.mean` also carries the sums that it was formed from. Its fields can be changed with
+    One from `alx.rates` or `alx.mean` also carries its sufficient statistics. Its fields can be changed with
     `replace`, but it can then no longer be pooled over replicas or batches, and a new value has no uncertainty: both
     are refused. To scale it or pick elements, and keep all that, use `jax.tree.map`.
 
@@ -38,12 +37,13 @@ class Measurement(struct.PyTreeNode):
         standard_error: How uncertain the value is, for `confidence=`: a number, or one per element. The error
             is taken to be normal. Give 0 for a value that is exact.
         names: A label for each element, as nested tuples of strings. Pass it on as `names=` to `at_most`.
-        tally: The sums behind a rate, a mean or a gap.
+        tally: The sufficient statistics of a rate, a mean or a gap.
         predicted: For a rate, how many rows were predicted as each class.
-        edited: Whether `replace` has changed what was formed from `tally`.
+        edited: Whether `replace` has changed what was computed from `tally`.
         features: Marks the value's first axis as fresh samples, each of which must hold. It is what
             `methods.network` reads: any pytree of arrays with that first axis. Other methods hold the worst sample
             to the bound, and for them `()` will do.
+        logit_counts: For a rate, how many logits were strictly between 0 and 1, and how many were beyond them.
 
     Example:
         >>> dual = alx.at_most(0.0, shape=4, method=alx.methods.lagrangian(optax.sgd(1.0)))
@@ -59,10 +59,11 @@ class Measurement(struct.PyTreeNode):
     pooled_over: frozenset[Hashable] = struct.field(pytree_node=False, default=frozenset())
     standard_error: Any = None
     names: Any = struct.field(pytree_node=False, default=None)
-    tally: Tally | None = None
+    tally: Statistics | None = None
     predicted: Any = None
     edited: bool = struct.field(pytree_node=False, default=False)
     features: Any = None
+    logit_counts: Array | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", _labels(self.names))
@@ -93,28 +94,44 @@ def _replace(self: Measurement, **updates: Any) -> Measurement:
 Measurement.replace = _replace  # type: ignore[method-assign, assignment]  # Flax overwrites one in the class's body.
 
 
-def from_tally(tally: Tally, **fields: Any) -> Measurement:
-    value, surrogate, weight = tallies.formed(tally)
-    return Measurement(value, surrogate, weight, tally=tally, **fields)
+def with_statistics(measured: Measurement, statistics: Statistics) -> Measurement:
+    """A copy whose value, surrogate and weight are those of `statistics`."""
+    value, surrogate, weight = evaluate(statistics)
+    return measured.replace(value=value, surrogate=surrogate, weight=weight, tally=statistics)
 
 
-def fits(tally: Tally, shape: tuple[int, ...]) -> bool:
-    return jnp.ndim(tally.factor) == len(shape) + 2 and jnp.shape(tally.factor)[:-2] == shape
+def fits(statistics: Statistics, shape: tuple[int, ...]) -> bool:
+    return jnp.ndim(statistics.factor) == len(shape) + 2 and jnp.shape(statistics.factor)[:-2] == shape
 
 
-def vouched(measured: Measurement) -> Tally:
-    """The tally, with NaN where `jax.tree.map` has made the value into something that the tally does not form."""
-    tally = measured.tally
-    assert tally is not None
-    sound = tallies.agrees(tally, measured.value, measured.surrogate, measured.weight)
-    taint = jnp.where(sound, 1.0, jnp.nan)[..., None, None]
-    return tally._replace(hard=tally.hard._replace(total=tally.hard.total * taint))
+@jax.jit
+def statistics_of(measured: Measurement) -> Statistics:
+    """The statistics, allowing for `jax.tree.map`: a scaling is undone, and any other change makes the value NaN."""
+    statistics = measured.tally
+    assert statistics is not None and statistics.moments is not None
+    hard, moments = statistics.hard, statistics.moments
+    unchanged = agrees(statistics, measured.value, measured.surrogate, measured.weight)[..., None, None]
+    return statistics.replace(
+        hard=hard._replace(total=hard.total * jnp.where(unchanged, 1, jnp.nan)),
+        moments=jax.tree.map(lambda x: x / moments.unit, moments),
+    )
+
+
+def part_of(measured: Measurement, which: int) -> Measurement:
+    """A rate, mean or gap on one part of its rows: `statistics.STEERING` or `statistics.JUDGING`."""
+    return with_statistics(measured, jax.tree.map(lambda x: x[..., which : which + 1], statistics_of(measured)))
 
 
 def one_class(measured: Measurement) -> Array:
     """Whether a rate saw several rows, and every one was predicted as the same class."""
     counts = jnp.zeros(1) if measured.predicted is None else measured.predicted
     return (jnp.count_nonzero(counts) == 1) & (counts.max() > 1)
+
+
+def from_probabilities(measured: Measurement) -> Array:
+    """Whether a rate seems to have been given probabilities: several logits between 0 and 1, and none beyond."""
+    inside, outside = jnp.zeros(2) if measured.logit_counts is None else measured.logit_counts
+    return (inside > 1) & (outside == 0)
 
 
 def checked(name: str, given: Any, shape: tuple[int, ...], samples: bool = False) -> Measurement:
@@ -157,7 +174,7 @@ def checked(name: str, given: Any, shape: tuple[int, ...], samples: bool = False
         return clean.replace(index=_rows(name, index, present, shape[0]))
     if measured.features is not None:
         return clean.replace(features=jax.tree.map(lambda x: _feature(name, x, batch, present), measured.features))
-    # `jax.tree.map` may have picked elements, which these three do not always follow.
+    # `jax.tree.map` may have picked elements, which these fields do not always follow.
     stale = measured.tally is not None and not fits(measured.tally, shape)
     counts = measured.predicted
     return clean.replace(
@@ -165,6 +182,7 @@ def checked(name: str, given: Any, shape: tuple[int, ...], samples: bool = False
         edited=measured.edited or stale,
         names=measured.names if np.shape(measured.names) == shape else None,
         predicted=counts if np.ndim(counts) == 1 and len(counts) > 1 else None,
+        logit_counts=measured.logit_counts if np.shape(measured.logit_counts) == (2,) else None,
     )
 
 

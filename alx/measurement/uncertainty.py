@@ -7,12 +7,12 @@ import numpy as np
 from scipy import special
 
 from alx import _checks
-from alx.measurement import tallies
-from alx.measurement.measurement import Measurement, checked
-from alx.measurement.tallies import Scatter, Sums, Tally
+from alx.measurement.measurement import Measurement, checked, statistics_of
+from alx.measurement.statistics import Moments, agrees, merge
 
 NORMAL_SCORES = np.linspace(-8, 8, 65)  # Out to a chance of 1e-15, at a quarter of a standard deviation.
 HALVINGS = 24  # As many bits as the float32 sums have.
+COCHRAN = 25  # A mean is close to normal once there are this many rows for each unit of squared skewness.
 
 
 def interval(measurement: Measurement, alpha: float, name: str = "measurement") -> tuple[np.ndarray, np.ndarray]:
@@ -20,9 +20,10 @@ def interval(measurement: Measurement, alpha: float, name: str = "measurement") 
 
     The rows must be independent draws that the model was not fitted to. A rate gets the exact interval of Clopper
     and Pearson, which holds for any number of rows and any rate. Weights and `alx.mean` get the same rule, with the
-    count that their variance is worth. A gap takes the quantile of the difference of the two beta
-    distributions behind those ends. A `standard_error` gets the
-    normal interval. An absent element gets (−∞, ∞).
+    count that their variance is worth. A gap takes the quantile of the difference of the two beta distributions
+    behind those ends. A `standard_error` gets the normal interval. An absent element gets (−∞, ∞).
+
+    A mean without `within` has no end on the side of its skew if it has fewer than 25·skewness² rows.
 
     Args:
         measurement: From `alx.rates` or `alx.mean`, or with a `standard_error`.
@@ -33,6 +34,10 @@ def interval(measurement: Measurement, alpha: float, name: str = "measurement") 
         >>> low, high = alx.interval(alx.rates.positive_rate(-jnp.ones(100)), 0.05)
         >>> print(f"{low:.4f} {high:.4f}")
         0.0000 0.0295
+
+    References:
+        Clopper and Pearson, "The use of confidence or fiducial limits illustrated in the case of the binomial", 1934.
+        Cochran, "Sampling Techniques", third edition, 1977, for the rule on skewness.
     """
     if _checks.is_traced((measurement, alpha)):
         raise TypeError("interval was given traced values. Return the measurement from jit, and call it outside.")
@@ -41,15 +46,16 @@ def interval(measurement: Measurement, alpha: float, name: str = "measurement") 
     measured = checked(name, given.replace(index=None), np.shape(given.value))
     value = np.asarray(measured.value, float)
     if measured.standard_error is not None:
-        below = above = -special.ndtri(alpha) * np.asarray(measured.standard_error, float)
+        margin = -special.ndtri(alpha) * np.asarray(measured.standard_error, float)
+        low, high = value - margin, value + margin
     elif measured.tally is not None:
-        if not np.all(tallies.agrees(measured.tally, measured.value, None, None)):
+        if not np.all(agrees(measured.tally, measured.value, None, None)):
             raise ValueError(f"{name} no longer has the value of its rate or mean. {_REMEDY}")
-        below, above = _margins(measured.tally, float(alpha))
+        low, high = np.where(np.isfinite(value), ends_of(*moments_of(measured), float(alpha)), value)
     else:
         raise ValueError(f"{name} does not say how uncertain it is. {_REMEDY}")
     absent = np.asarray(False if measured.weight is None else measured.weight == 0)
-    return np.where(absent, -np.inf, value - below), np.where(absent, np.inf, value + above)
+    return np.where(absent, -np.inf, low), np.where(absent, np.inf, high)
 
 
 _REMEDY = (
@@ -73,51 +79,57 @@ class _Beta(NamedTuple):
         return special.betainc(self.b, self.a, np.clip(1 - (x - self.start) / self.width, 0, 1))
 
 
-def _margins(tally: Tally, alpha: float) -> tuple[Any, Any]:
-    """How far below and above the value the ends are."""
-    whole = tallies.merged(tally, -1)
-    factor, sums, s = jax.tree.map(lambda x: np.asarray(x, float)[..., 0], (whole.factor, whole.hard, whole.scatter))
+def moments_of(measured: Measurement) -> tuple[np.ndarray, Moments]:
+    """The factor and the moments of each of the means that make up an element, in NumPy's float64."""
+    whole = merge(statistics_of(measured), -1)
+    return jax.tree.map(lambda x: np.asarray(x, float)[..., 0], (whole.factor, whole.moments))
+
+
+def ends_of(factor: np.ndarray, moments: Moments, alpha: float) -> tuple[np.ndarray, np.ndarray]:
     with np.errstate(divide="ignore", invalid="ignore"):  # In elements that are absent, and branches not taken.
-        sums, s = jax.tree.map(lambda x, unit=s.unit: x / unit, (sums, s))
-        return _reach(*_times(-factor, sums, s), alpha), _reach(*_times(factor, sums, s), alpha)
+        return 0 - _upper_end(_times(-factor, moments), alpha), _upper_end(_times(factor, moments), alpha)
 
 
-def _times(factor: Any, sums: Sums, s: Scatter) -> tuple[Sums, Scatter]:
-    """The same rows, with each value multiplied."""
-    least, greatest = np.sort([factor * s.least, factor * s.greatest], 0)
-    floor, ceiling = np.sort([factor * s.floor, factor * s.ceiling], 0)
-    scatter = Scatter(
-        s.squares, factor * s.centre, abs(factor) * s.spread, s.heaviest, least, greatest, floor, ceiling, 1
+def _times(factor: np.ndarray, m: Moments) -> Moments:
+    """The moments of the same rows, with each value multiplied."""
+    least, greatest = np.sort([factor * m.least, factor * m.greatest], 0)
+    floor, ceiling = np.sort([factor * m.floor, factor * m.ceiling], 0)
+    mean, centre = (np.where(factor < 0, 1 - u, u) for u in (m.mean, m.centre))
+    third = np.sign(factor) * m.third
+    return m._replace(
+        least=least, greatest=greatest, floor=floor, ceiling=ceiling, mean=mean, centre=centre, third=third
     )
-    return Sums(sums.weight, factor * sums.total), scatter
 
 
-def _reach(sums: Sums, s: Scatter, alpha: float) -> Any:
-    """How far above the sum of the sample's means, of which there are one or two, the population's may be."""
-    mean = sums.total / sums.weight
-    reach = np.maximum(_exceeded(_pessimistic_mean(sums, s), alpha) - mean.sum(-1), 0)
-    # With no ceiling, a few rows may all fall short of the mean, as Student's t allows. Equal rows say nothing.
-    freedom = sums.weight**2 / s.squares - 1
-    error = np.sqrt(s.squares * (s.spread**2 + (s.centre - mean) ** 2) * (1 + 1 / freedom)) / sums.weight
-    student = np.where(s.greatest > s.least, -special.stdtrit(freedom, alpha) * error, np.inf)
-    return np.maximum(reach, np.linalg.norm(np.where(np.isfinite(s.ceiling), 0, student), axis=-1))
+def _upper_end(m: Moments, alpha: float) -> np.ndarray:
+    """The upper end for the sum of the means on the last axis, of which there are one or two."""
+    width, count = m.greatest - m.least, m.weight**2 / m.squares  # The count is Kish's effective sample size.
+    # With no ceiling, a few rows may all fall short of the mean, and Student's t allows for that. It fails if the
+    # rows are all equal, or too few for their skew by Cochran's rule. Then there is no upper end.
+    error = width * np.sqrt((m.variance + (m.centre - m.mean) ** 2) / (count - 1))
+    is_normal = (width > 0) & (count > COCHRAN * np.maximum(m.third, 0) ** 2 / m.variance**3)
+    margin = np.where(
+        np.isfinite(m.ceiling), 0, np.where(is_normal, -special.stdtrit(count - 1, alpha) * error, np.inf)
+    )
+    student = (m.least + width * m.mean).sum(-1) + np.linalg.norm(margin, axis=-1)
+    return np.maximum(student, _exceeded(_pessimistic_mean(m), alpha))
 
 
-def _pessimistic_mean(sums: Sums, s: Scatter) -> _Beta:
+def _pessimistic_mean(m: Moments) -> _Beta:
     """What the population's mean may be, erring upwards.
 
     Add one row with the greatest weight and the worst value, which stands for what the sample has missed. Draw the
     rows' shares from a Dirichlet distribution, and match the mean and variance of the result. For x ones among n
     unweighted values of 0 and 1 this is Beta(x + 1, n − x), whose quantile is Clopper and Pearson's upper end.
     """
-    worst = np.where(np.isfinite(s.ceiling), s.ceiling, s.greatest)
-    weight, width = sums.weight + s.heaviest, worst - s.least
-    centre = (sums.total + s.heaviest * worst) / weight
-    squares = s.squares * (s.spread**2 + (s.centre - centre) ** 2) + (s.heaviest * (worst - centre)) ** 2
-    share = (centre - s.least) / width
-    count = share * (1 - share) * width**2 * weight * (weight + s.heaviest) / squares - 1
-    varies = (width > 0) & (share > 0) & (share < 1)
-    beta = _Beta(s.least, width, share * count, (1 - share) * count)
+    worst = np.where(np.isfinite(m.ceiling), m.ceiling, m.greatest)
+    stretch = (m.greatest - m.least) / (worst - m.least)  # To units in which the worst value is 1.
+    weight = m.weight + 1
+    mean = (m.weight * stretch * m.mean + 1) / weight
+    squares = m.squares * (stretch**2 * m.variance + (stretch * m.centre - mean) ** 2) + (1 - mean) ** 2
+    count = mean * (1 - mean) * weight * (weight + 1) / squares - 1
+    varies = (worst > m.least) & (mean < 1)
+    beta = _Beta(m.least, worst - m.least, mean * count, (1 - mean) * count)
     return jax.tree.map(lambda x, fixed: np.where(varies, x, fixed), beta, _Beta(worst, 0, 1, 1))
 
 

@@ -10,9 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from alx import _checks
-from alx.measurement import tallies
-from alx.measurement.measurement import Measurement, fits, from_tally, vouched
-from alx.measurement.tallies import Tally
+from alx.measurement.measurement import Measurement, fits, statistics_of, with_statistics
+from alx.measurement.statistics import Statistics, merge
 from alx.rates.classification import Options, false_positive_rate, positive_rate, true_positive_rate
 
 
@@ -56,8 +55,8 @@ def gaps(rates: Measurement, *, ratio: float | None = None, overall: bool = Fals
         factor = _checks.poison(_checks.require(factor <= 1, "ratio", ratio, "at most 1"), factor)
     labels = [f"{prefix}{names[i]} - {names[j]}" for i, j in pairs]
     chosen: Any = 0 if len(pairs) == 1 else slice(None)
-    tally = _paired(vouched(rates), np.array(pairs[chosen]), factor)
-    return from_tally(tally, names=labels[chosen], predicted=rates.predicted, pooled_over=rates.pooled_over)
+    statistics = _paired(statistics_of(rates), np.array(pairs[chosen]), factor)
+    return with_statistics(rates.replace(names=labels[chosen]), statistics)
 
 
 def _pairs(count: int, ordered: bool, overall: bool) -> list[tuple[int, int]]:
@@ -70,10 +69,14 @@ def _pairs(count: int, ordered: bool, overall: bool) -> list[tuple[int, int]]:
 
 
 @jax.jit
-def _paired(by_group: Tally, pairs: Array, factor: Array) -> Tally:
-    tally = jax.tree.map(lambda *parts: jnp.concatenate(parts)[pairs, 0], by_group, tallies.merged(by_group, 0))
-    signs = jnp.array([[factor], [-1]], tally.factor.dtype, ndmin=tally.factor.ndim)
-    return tally._replace(factor=tally.factor * signs)
+def _paired(by_group: Statistics, pairs: Array, factor: Array) -> Statistics:
+    """The statistics of factor·rate[i] − rate[j], for each pair (i, j)."""
+    overall = merge(by_group, 0)
+    last = jnp.full_like(overall.factor, len(by_group.groups) - 1)
+    overall = overall.replace(moments=overall.moments._replace(group=last))
+    paired = jax.tree.map(lambda *parts: jnp.concatenate(parts)[pairs, 0], by_group, overall)
+    signs = jnp.array([[factor], [-1]], paired.factor.dtype, ndmin=paired.factor.ndim)
+    return paired.replace(factor=paired.factor * signs)
 
 
 def _split(options: Any) -> tuple[Any, Any]:
@@ -120,5 +123,5 @@ def equalized_odds(
         gaps(rate(logits, labels, groups, **of_rate), **of_gaps) for rate in (true_positive_rate, false_positive_rate)
     )
     names = [np.char.add(f"{kind} positives: ", true.names).tolist() for kind in ("true", "false")]
-    tally = jax.tree.map(lambda *both: jnp.stack(both), true.tally, false.tally)
-    return from_tally(tally, names=names, predicted=true.predicted, pooled_over=true.pooled_over)
+    statistics = jax.tree.map(lambda *both: jnp.stack(both), true.tally, false.tally)
+    return with_statistics(true.replace(names=names), statistics)

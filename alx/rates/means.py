@@ -10,15 +10,16 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from alx import _checks, _replicas
-from alx._numerics import ratio
-from alx.measurement import tallies
-from alx.measurement.measurement import Measurement, from_tally
-from alx.measurement.tallies import Scatter, Sums, Tally
+from alx import _checks
+from alx._replicas import unsharded
+from alx.measurement.measurement import Measurement
+from alx.measurement.pooling import pool_replicas
+from alx.measurement.statistics import JUDGING, STEERING, Moments, Statistics, Sums, evaluate, merge_moments
 from alx.rates.rows import RowOptions, Rows, column, rows
 
 GOLDEN = 0x9E3779B9  # 2³² over the golden ratio. Its multiples split the rows evenly, whatever period their order has.
 STEERING_SHARE = 1 / 3  # A direction needs fewer rows than a bound does.
+BUCKET = 1024  # Rows are summed in buckets of at least this many, so that rounding does not build up over a long sum.
 
 
 class Scores(NamedTuple):
@@ -66,44 +67,45 @@ def mean(
 
 
 def measured(
-    batch: Rows, scores: Sequence[Any], valid: Any, limits: Any = (0.0, 1.0), predicted: Any = None
+    batch: Rows, scores: Sequence[Scores | None], valid: ArrayLike, limits: Any = (0.0, 1.0), **fields: Array
 ) -> Measurement:
     """The means of the hard, soft and sharp `scores` in each group; NaN unless every row that is present is `valid`."""
     sound = (batch.valid & (valid | ~batch.present)).all()
-    count = None if batch.names is None else len(batch.names)
-    tally = _tally(scores, batch.weights, batch.groups, sound, limits, count)
-    if batch.axis_name is not None:
-        own = jax.tree.map(lambda x: _replicas.in_own_slot(x[None], batch.axis_name), tally)
-        every, predicted = _replicas.total((own, predicted), batch.axis_name)
-        tally = tallies.joined(every)
-    return from_tally(tally, names=batch.names, predicted=predicted, pooled_over=_replicas.axes(batch.axis_name))
+    statistics = _statistics(scores, batch.weights, batch.groups, sound, limits, batch.names)
+    own = Measurement(*evaluate(statistics), names=batch.names, tally=statistics, **fields)
+    return own if batch.axis_name is None else pool_replicas([own], None, batch.axis_name)[0][0]
 
 
-@functools.partial(jax.jit, static_argnames="count")
-def _tally(scores: Sequence[Any], weights: Array, groups: Any, sound: Array, limits: Any, count: int | None) -> Tally:
+@functools.partial(jax.jit, static_argnames="names")
+def _statistics(
+    scores: Sequence[Any], weights: Array, groups: Any, sound: Array, limits: Any, names: tuple[str, ...] | None
+) -> Statistics:
+    """Each row goes to a cell, which is one of the two parts of its group."""
+    scores, weights, groups = jax.tree.map(unsharded, (scores, lax.stop_gradient(weights), groups))
+    count = 2 * len(names or [None])
     steers = jnp.arange(len(weights), dtype=jnp.uint32) * np.uint32(GOLDEN) < np.uint32(STEERING_SHARE * 2**32)
-    cell = jnp.where(steers, tallies.STEERING, tallies.JUDGING) + (0 if count is None else 2 * groups.astype(int))
-    members = cell[None] == jnp.arange(2 * (count or 1), dtype=cell.dtype)[:, None]
-    weights = lax.stop_gradient(weights)
-
-    def weighed(scores: Scores) -> tuple[Array, Array]:
-        among, values = (jnp.where(weights != 0, jnp.asarray(x, weights.dtype), 0) for x in reversed(scores))
-        return weights * among, values
+    cells = jnp.where(steers, STEERING, JUDGING) + (0 if names is None else 2 * groups.astype(int))
 
     def total(rows: Array) -> Array:
-        return jnp.where(members, jnp.array(rows, ndmin=2), 0).sum(-1)
+        return jax.ops.segment_sum(rows, cells, count, bucket_size=max(count, BUCKET))
+
+    def greatest(rows: Array) -> Array:
+        return jax.ops.segment_max(rows, cells, count)
+
+    def weighted(scores: Scores) -> tuple[Array, Array]:
+        among, values = (jnp.where(weights != 0, jnp.asarray(x, weights.dtype), 0) for x in reversed(scores))
+        return weights * among, values
 
     def sums(w: Array, x: Array) -> Sums:
         # Bad input has to show as a NaN value, not as an absence.
         return Sums(jnp.where(sound, total(w), 1), total(w * x) * jnp.where(sound, 1, jnp.nan))
 
-    soft, sharp = (None if each is None else sums(*weighed(each)) for each in scores[1:])
-    w, x = (row[None] for row in lax.stop_gradient(weighed(scores[0])))
-    squares, one = total(w**2), jnp.ones(len(members), weights.dtype)
-    centre = ratio(total(w**2 * x), squares)
-    spread = jnp.sqrt(ratio(total((w * (x - centre[:, None])) ** 2), squares))
-    least, greatest = (end[:, 0] for end in tallies.extremes(x, x, members & (w > 0), -1))
-    heaviest = jnp.where(members, w, 0).max(-1, initial=0)
-    scatter = Scatter(squares, centre, spread, heaviest, least, greatest, limits[0] * one, limits[1] * one, one)
-    shape = (1, 2) if count is None else (count, 1, 2)
-    return jax.tree.map(lambda cells: cells.reshape(shape), Tally(one, sums(*weighed(scores[0])), soft, sharp, scatter))
+    hard, soft, sharp = (None if each is None else sums(*weighted(each)) for each in scores)
+    w, x = weighted(scores[0])
+    one, zero, unit = (w > 0).astype(w.dtype), jnp.zeros_like(w), jnp.ones(count, w.dtype)
+    of_rows = Moments(one, w, x, x, one, zero, one, *[zero] * 7)
+    moments = merge_moments(of_rows, total, greatest, lambda whole: whole[cells])._replace(
+        floor=limits[0] * unit, ceiling=limits[1] * unit, group=jnp.arange(count, dtype=w.dtype) // 2, unit=unit
+    )
+    statistics = Statistics(unit, hard, soft, sharp, moments, (*(names or ()), "the sample"))
+    return jax.tree.map(lambda x: x.reshape((1, 2) if names is None else (-1, 1, 2)), statistics)

@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from alx._trees import PyTree, is_inexact
 from alx.diagnostics import rule
-from alx.measurement import tallies
-from alx.measurement.measurement import Measurement, from_tally, vouched
+from alx.measurement import statistics
+from alx.measurement.measurement import Measurement, part_of
 from alx.measurement.uncertainty import interval
 from alx.multipliers.state import DualState, pair_up
 from alx.projection.gauss_newton import least_step
@@ -59,7 +59,7 @@ class Landscape:
             values = whole(params, data)
             if confidence is not None:
                 values = [_part(name, m, part) for (name, _, _), m in zip(self.entries, values, strict=True)]
-            if part == tallies.STEERING:
+            if part == statistics.STEERING:
                 values = [m.replace(value=_guide(m)) for m in values]
             flat = [rule.values_of(name, state, m) for (name, state, _), m in zip(self.entries, values, strict=True)]
             value, measured = (jnp.concatenate([x.ravel() for x in column]) for column in zip(*flat, strict=True))
@@ -68,7 +68,7 @@ class Landscape:
         def step(move: PyTree, start: PyTree, data: Any, rows: Any, pull: float) -> Any:
             def linearised(move: PyTree) -> Array:
                 element, sign, excess = rows
-                soft = measure(_moved(start, move), data, tallies.STEERING)[1][element]
+                soft = measure(_moved(start, move), data, statistics.STEERING)[1][element]
                 return excess + sign * (soft - lax.stop_gradient(soft))
 
             return least_step(move, None, linearised, mask=mask, toward=optax.tree.scale(1 - pull, move)).update
@@ -84,7 +84,7 @@ class Landscape:
     def at(self, move: PyTree) -> Point:
         """One pass over the data."""
         self.passes += 1
-        values, value, measured = jax.device_get(self._measure(self.params(move), self.data, part=tallies.JUDGING))
+        values, value, measured = jax.device_get(self._measure(self.params(move), self.data, part=statistics.JUDGING))
         sides = self.sides
         end = value[sides.element].astype(float)
         if self.alpha is not None:
@@ -119,13 +119,13 @@ def _part(name: str, measured: Measurement, which: int) -> Measurement:
         raise ValueError(f"{name} was changed with replace, so its rows cannot be split. Return the rate as it comes.")
     if measured.tally is None:
         return measured
-    return from_tally(tallies.part(vouched(measured), which), names=measured.names, predicted=measured.predicted)
+    return part_of(measured, which)
 
 
 def _guide(measured: Measurement) -> Array:
     """The smooth value whose gradient says which way to go."""
     if measured.tally is not None and measured.tally.sharp is not None and not measured.edited:
-        return tallies.formed(measured.tally._replace(soft=measured.tally.sharp))[1]
+        return statistics.evaluate(measured.tally.replace(soft=measured.tally.sharp))[1]
     return measured.value if measured.surrogate is None else measured.surrogate
 
 

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from alx._numerics import ratio
 from alx._trees import PyTree
-from alx.measurement import tallies
-from alx.measurement.measurement import Measurement, checked, from_tally, vouched
+from alx.measurement.measurement import Measurement, checked
+from alx.measurement.pooling import pool
 from alx.multipliers.state import pair_up
 
 Whole = Callable[[PyTree, tuple[PyTree, ...]], list[Measurement]]
@@ -77,16 +76,4 @@ def _joined(stacked: Measurement) -> Measurement:
     """What one batch of all the rows would have measured."""
     if stacked.index is not None:
         return stacked
-    if stacked.edited:
-        raise ValueError(
-            "values_fn changes a rate or gap with replace, so its batches cannot be pooled. "
-            "Return it as it comes, or scale it with jax.tree.map."
-        )
-    if stacked.tally is not None:
-        predicted = None if stacked.predicted is None else stacked.predicted.sum(0)
-        return from_tally(tallies.joined(vouched(stacked)), names=stacked.names, predicted=predicted)
-    weight = stacked.weight.sum(0)
-    share = lax.stop_gradient(ratio(stacked.weight, weight[None]))
-    value, surrogate = jax.tree.map(lambda x: (share * x).sum(0), (stacked.value, stacked.surrogate))
-    error = None if stacked.standard_error is None else jnp.linalg.norm(share * stacked.standard_error, axis=0)
-    return Measurement(value, surrogate, weight, standard_error=error, names=stacked.names)
+    return pool(jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(len(stacked.value)))

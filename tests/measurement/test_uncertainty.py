@@ -111,3 +111,21 @@ def test_an_absent_group_could_be_anything():
 def test_a_value_without_its_uncertainty_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         alx.interval(change(rates.demographic_parity([1.0, -1.0, 1.0], [0, 1, 1])), 0.05)
+
+
+def test_a_sample_too_skewed_for_its_size_makes_no_claim():
+    """The squares of Student's t with 3 degrees of freedom have a mean of 3, and no variance."""
+    squares = stats.t(3).rvs((2000, 500), random_state=0) ** 2
+    low, high = alx.interval(jax.jit(jax.vmap(alx.mean))(squares), 0.05)
+    assert np.mean(np.isinf(high)) > 0.95 and np.mean(high < 3) < 0.05 and np.isfinite(low).all()
+    assert np.isfinite(alx.interval(alx.mean(np.minimum(squares[0], 100), within=(0, 100)), 0.05)).all()
+    assert np.isfinite(alx.interval(alx.mean(stats.norm.rvs(size=500, random_state=0) ** 2), 0.05)).all()
+
+
+@pytest.mark.parametrize(("offset", "unit", "weight"), [(1e6, 1, 1), (0, 1, 1e-20), (0, 1, 1e20), (0, 1e25, 1)])
+def test_the_sizes_of_values_and_weights_cost_no_precision(offset, unit, weight):
+    values = np.float32(offset + unit * np.random.default_rng(0).normal(size=20_000))
+    expected = alx.interval(alx.mean((values.astype(float) - offset) / unit), 0.05)
+    whole = alx.mean(values, weights=np.full(20_000, weight))
+    for measured in (whole, alx.pool(alx.mean(half, weights=np.full(10_000, weight)) for half in np.split(values, 2))):
+        close((np.array(alx.interval(measured, 0.05)) - offset) / unit, expected, 1e-5)  # The margin is 0.012.

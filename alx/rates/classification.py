@@ -13,16 +13,17 @@ from jax.typing import ArrayLike
 from alx import _checks
 from alx.measurement.measurement import Measurement
 from alx.rates.means import Scores, measured
-from alx.rates.rows import RowOptions, categories, rows
+from alx.rates.rows import Categorical, Column, RowOptions, encoded, holds_text, is_categorical, rows, whole_numbers
 
 NEAR = 1 / 8  # A logit within this of the best is about to overtake it: for two classes, a chance of 47 to 53%.
+TELLING = 20  # So many scores from 0 to 1, on both sides of a half, are taken to be probabilities.
 
 
 class Options(RowOptions, total=False):
-    positive_class: int | None
+    positive_class: int | str | None
 
 
-def positive_rate(logits: ArrayLike, groups: ArrayLike | None = None, **options: Unpack[Options]) -> Measurement:
+def positive_rate(logits: ArrayLike, groups: Column | None = None, **options: Unpack[Options]) -> Measurement:
     """The share of rows predicted positive.
 
     Example:
@@ -33,7 +34,7 @@ def positive_rate(logits: ArrayLike, groups: ArrayLike | None = None, **options:
 
 
 def error_rate(
-    logits: ArrayLike, labels: ArrayLike, groups: ArrayLike | None = None, **options: Unpack[Options]
+    logits: ArrayLike, labels: Column, groups: Column | None = None, **options: Unpack[Options]
 ) -> Measurement:
     """The share of rows predicted wrongly. For the error in each class, pass `groups=labels`.
 
@@ -45,9 +46,7 @@ def error_rate(
     return _rate(lambda e: Scores(e.wrong), logits, {"labels": labels}, groups, **options)
 
 
-def churn(
-    logits: ArrayLike, earlier: ArrayLike, groups: ArrayLike | None = None, **options: Unpack[Options]
-) -> Measurement:
+def churn(logits: ArrayLike, earlier: Column, groups: Column | None = None, **options: Unpack[Options]) -> Measurement:
     """The share of rows whose prediction is not the class that an earlier model predicted.
 
     `earlier` holds classes, as labels do: that model's `logits > 0`, or its `logits.argmax(-1)`.
@@ -60,7 +59,7 @@ def churn(
 
 
 def true_positive_rate(
-    logits: ArrayLike, labels: ArrayLike, groups: ArrayLike | None = None, **options: Unpack[Options]
+    logits: ArrayLike, labels: Column, groups: Column | None = None, **options: Unpack[Options]
 ) -> Measurement:
     """The share of positive rows predicted positive. `recall` is another name for it.
 
@@ -75,7 +74,7 @@ recall = true_positive_rate
 
 
 def false_positive_rate(
-    logits: ArrayLike, labels: ArrayLike, groups: ArrayLike | None = None, **options: Unpack[Options]
+    logits: ArrayLike, labels: Column, groups: Column | None = None, **options: Unpack[Options]
 ) -> Measurement:
     """The share of negative rows predicted positive.
 
@@ -87,7 +86,7 @@ def false_positive_rate(
 
 
 def precision(
-    logits: ArrayLike, labels: ArrayLike, groups: ArrayLike | None = None, **options: Unpack[Options]
+    logits: ArrayLike, labels: Column, groups: Column | None = None, **options: Unpack[Options]
 ) -> Measurement:
     """The share of positive predictions that are right. It is absent from a batch with none.
 
@@ -99,7 +98,7 @@ def precision(
 
 
 class _Events:
-    """What is so of each row, given its chance of being predicted as each class: 0 or 1, or the softmax."""
+    """Each row's chance of each event, from its hard or soft chance of being predicted as each class."""
 
     def __init__(self, chances: Array, labels: Any, positive_class: int | None) -> None:
         self.chances, self.labels, self.chosen = chances, labels, positive_class
@@ -135,23 +134,63 @@ def _rate(
     truth: dict[str, Any],
     groups: Any,
     *,
-    positive_class: int | None = None,
+    positive_class: int | str | None = None,
     **options: Unpack[RowOptions],
 ) -> Measurement:
     """`truth` holds the labels, if the rate has any, under the name that errors should call them by."""
     logits = _logits(logits)
     classes = max(logits.shape[1], 2)
-    if any(groups is given for given in truth.values()) and options.get("names") is None:
-        options["num_groups"] = options.get("num_groups") or classes
-        options["names"] = [f"class {i}" for i in range(options["num_groups"] or 0)]
+    if truth and groups is not None and options.get("names") is None and not is_categorical(groups):
+        if any(groups is given for given in truth.values()):
+            options["names"] = [f"class {i}" for i in range(options.get("num_groups") or classes)]
+        elif classes > 2 and options.get("num_groups") is None and _checks.is_traced(groups):
+            raise ValueError(
+                f"groups is traced, so it may hold two groups or the {classes} classes. "
+                "Say how many groups there are, with num_groups= or names=."
+            )
     batch = rows(len(logits), groups, **options)
     chances, valid = _predictions(logits, batch.present)
     labels = None
+    class_names: tuple[str, ...] = ()
     for name, given in truth.items():
-        labels, known = categories(name, given, classes, batch.present)
+        if isinstance(given, Categorical) or holds_text(given):
+            given, class_names = _named_classes(name, given, logits.shape[1], positive_class, batch.present)
+        labels, known = whole_numbers(name, given, classes, batch.present)
         valid &= known
+    if isinstance(positive_class, str):
+        if logits.shape[1] > 1 and positive_class not in class_names:
+            raise ValueError(f"positive_class must be a class's number or among {class_names}: {positive_class!r}.")
+        positive_class = 1 if logits.shape[1] == 1 else class_names.index(positive_class)
     scores = [event(_Events(each, labels, positive_class)) for each in chances]
-    return measured(batch, scores, valid, predicted=chances[0].sum(0))
+    counts = _logit_counts(logits[:, 0], batch.present) if logits.shape[1] == 1 else None
+    return measured(batch, scores, valid, predicted=chances[0].sum(0), logit_counts=counts)
+
+
+def _named_classes(name: str, given: Any, columns: int, positive: Any, present: Any) -> tuple[Any, tuple[str, ...]]:
+    """The number of each row's class, and the classes' names. A single logit above 0 predicts the positive class."""
+    labels = encoded(name, given, None, present)
+    if columns == 1:
+        if not isinstance(positive, str) or len({*labels.names, positive}) > 2:
+            raise ValueError(
+                f"{name} holds {labels.names}, but one logit tells two classes apart. "
+                f"Name the one that a logit above 0 predicts with positive_class=, which is {positive!r}."
+            )
+        return labels.codes == (*labels.names, positive).index(positive), labels.names
+    if len(labels.names) != columns:
+        raise ValueError(
+            f"{name} holds {labels.names}, but logits has {columns} classes. "
+            "Give the classes in the order of the logits, with alx.rates.categorical(labels, names)."
+        )
+    return labels.codes, labels.names
+
+
+def _logit_counts(logits: Array, present: Any) -> Array:
+    """How many logits are strictly between 0 and 1, and how many are beyond. Plain probabilities are refused."""
+    regions = (logits > 0) & (logits < 0.5), (logits >= 0.5) & (logits < 1), (logits < 0) | (logits > 1)
+    low, high, beyond = ((region & present).sum(dtype=logits.dtype) for region in regions)
+    if not _checks.is_traced(beyond) and not beyond and low and high and low + high >= TELLING:
+        raise ValueError("logits lie from 0 to 1, as probabilities do. Pass the scores before the sigmoid.")
+    return jnp.stack([low + high, beyond])
 
 
 def _logits(given: Any) -> Array:

@@ -13,6 +13,7 @@ from alx import _checks
 from alx.measurement.measurement import Measurement, fits, statistics_of, with_statistics
 from alx.measurement.statistics import Statistics, merge
 from alx.rates.classification import Options, false_positive_rate, positive_rate, true_positive_rate
+from alx.rates.rows import Column
 
 
 class GapOptions(Options, total=False):
@@ -38,6 +39,10 @@ def gaps(rates: Measurement, *, ratio: float | None = None, overall: bool = Fals
         >>> gap = alx.rates.gaps(errors, overall=True)
         >>> dict(zip(gap.names, gap.value.tolist()))
         {'young - overall': -0.25, 'old - overall': 0.25}
+
+    References:
+        Agarwal et al., "A reductions approach to fair classification", 2018, for gaps to the overall rate.
+        Feldman et al., "Certifying and removing disparate impact", 2015, for the four-fifths rule.
     """
     shape = jnp.shape(rates.value) if isinstance(rates, Measurement) else None
     if shape == ():
@@ -85,38 +90,43 @@ def _split(options: Any) -> tuple[Any, Any]:
     return {name: value for name, value in options.items() if name not in own}, own
 
 
-def demographic_parity(logits: ArrayLike, groups: ArrayLike, **options: Unpack[GapOptions]) -> Measurement:
+def demographic_parity(logits: ArrayLike, groups: Column, **options: Unpack[GapOptions]) -> Measurement:
     """The `gaps` in positive rate. For two groups, group 1's less group 0's.
 
     Example:
         >>> alx.rates.demographic_parity([2.0, -1.0, 3.0, 1.0], [0, 0, 1, 1]).value.tolist()
         0.5
+
+    References:
+        Dwork et al., "Fairness through awareness", 2012, where it is called statistical parity.
     """
     of_rate, of_gaps = _split(options)
     return gaps(positive_rate(logits, groups, **of_rate), **of_gaps)
 
 
-def equal_opportunity(
-    logits: ArrayLike, labels: ArrayLike, groups: ArrayLike, **options: Unpack[GapOptions]
-) -> Measurement:
+def equal_opportunity(logits: ArrayLike, labels: Column, groups: Column, **options: Unpack[GapOptions]) -> Measurement:
     """The `gaps` in true positive rate.
 
     Example:
         >>> alx.rates.equal_opportunity([2.0, -1.0, 3.0, 1.0], [1, 1, 1, 0], [0, 0, 1, 1]).value.tolist()
         0.5
+
+    References:
+        Hardt, Price and Srebro, "Equality of opportunity in supervised learning", 2016.
     """
     of_rate, of_gaps = _split(options)
     return gaps(true_positive_rate(logits, labels, groups, **of_rate), **of_gaps)
 
 
-def equalized_odds(
-    logits: ArrayLike, labels: ArrayLike, groups: ArrayLike, **options: Unpack[GapOptions]
-) -> Measurement:
+def equalized_odds(logits: ArrayLike, labels: Column, groups: Column, **options: Unpack[GapOptions]) -> Measurement:
     """The `gaps` in true and in false positive rate, on a first axis of 2.
 
     Example:
         >>> alx.rates.equalized_odds([2.0, -1.0, 3.0, 1.0], [1, 0, 1, 0], [0, 0, 1, 1]).value.tolist()
         [0.0, 1.0]
+
+    References:
+        Hardt, Price and Srebro, "Equality of opportunity in supervised learning", 2016.
     """
     of_rate, of_gaps = _split(options)
     true, false = (

@@ -15,7 +15,7 @@ from alx._replicas import unsharded
 from alx.measurement.measurement import Measurement
 from alx.measurement.pooling import pool_replicas
 from alx.measurement.statistics import JUDGING, STEERING, Moments, Statistics, Sums, evaluate, merge_moments
-from alx.rates.rows import RowOptions, Rows, column, rows
+from alx.rates.rows import Column, RowOptions, Rows, column, rows
 
 GOLDEN = 0x9E3779B9  # 2³² over the golden ratio. Its multiples split the rows evenly, whatever period their order has.
 STEERING_SHARE = 1 / 3  # A direction needs fewer rows than a bound does.
@@ -31,7 +31,7 @@ class Scores(NamedTuple):
 
 def mean(
     values: ArrayLike,
-    groups: ArrayLike | None = None,
+    groups: Column | None = None,
     *,
     surrogate: ArrayLike | None = None,
     within: tuple[float, float] | None = None,
@@ -44,7 +44,7 @@ def mean(
         groups: Each example's group. With it, there is one mean per group.
         surrogate: A smooth stand-in for each value, which supplies the gradient.
         within: The least and the greatest that a value can ever be; either may be infinite. For bools, (0, 1).
-            Without it, `interval` has to assume that the sample shows the tails.
+            Without it, `interval` assumes that the sample shows the tails, and makes no claim on a very skewed one.
         options: `weights`, `mask`, `names`, `num_groups` and `axis_name`, as in `alx.rates`.
 
     Example:
@@ -67,7 +67,7 @@ def mean(
 
 
 def measured(
-    batch: Rows, scores: Sequence[Scores | None], valid: ArrayLike, limits: Any = (0.0, 1.0), **fields: Array
+    batch: Rows, scores: Sequence[Scores | None], valid: ArrayLike, limits: Any = (0.0, 1.0), **fields: Any
 ) -> Measurement:
     """The means of the hard, soft and sharp `scores` in each group; NaN unless every row that is present is `valid`."""
     sound = (batch.valid & (valid | ~batch.present)).all()

@@ -7,10 +7,81 @@ from typing import Any, TypedDict
 
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax.typing import ArrayLike
 
 from alx import _checks
 from alx._replicas import AxisName
+
+
+class Categorical(struct.PyTreeNode):
+    """A column of groups or labels in a form that passes through jit. `column[rows]` picks rows. See `categorical`.
+
+    Attributes:
+        codes: Each row's place in `names`.
+        names: The name of each category.
+    """
+
+    codes: Any
+    names: tuple[str, ...] = struct.field(pytree_node=False)
+
+    def __getitem__(self, rows: Any) -> "Categorical":
+        return Categorical(self.codes[rows], self.names)
+
+
+Column = ArrayLike | Categorical
+
+
+def categorical(columns: Any, names: Sequence[str] | None = None) -> Categorical:
+    """Encode groups or labels once, outside jit, so that they can be cut into batches and keep their names.
+
+    Args:
+        columns: One column of strings or numbers. Or several, as a tuple, a DataFrame or an array of shape (n, k):
+            the categories are then their intersections, with names such as "female & young".
+        names: The categories in order, such as those of the training set. By default, those that occur, sorted.
+
+    Example:
+        >>> groups = alx.rates.categorical((["f", "m", "f"], ["old", "old", "young"]))
+        >>> jax.jit(alx.rates.positive_rate)(jnp.ones(2), groups[:2]).names
+        ('f & old', 'f & young', 'm & old')
+    """
+    return encoded("columns", columns, names)
+
+
+def is_categorical(given: Any) -> bool:
+    """Whether `given` is a `Categorical`, holds strings, or has several columns."""
+    if isinstance(given, Categorical) or _is_tuple_of_columns(given) or holds_text(given):
+        return True
+    return _checks.numbers("groups", given).shape[1:] > (1,)
+
+
+def holds_text(given: Any) -> bool:
+    return not _checks.is_traced(given) and np.asarray(given).dtype.kind in "OSUT"
+
+
+def _is_tuple_of_columns(given: Any) -> bool:
+    return isinstance(given, tuple) and np.ndim(given[0]) == 1
+
+
+def encoded(name: str, given: Any, names: Sequence[str] | None = None, present: Any = True) -> Categorical:
+    """`categorical`, for an argument called `name`, in which rows that are not `present` may hold anything."""
+    if isinstance(given, Categorical):
+        return given
+    if _checks.is_traced(given):
+        raise TypeError(f"{name} has several traced columns. Join them outside jit, with alx.rates.categorical.")
+    columns = map(np.asarray, given) if _is_tuple_of_columns(given) else np.asarray(given).reshape(len(given), -1).T
+    table = np.rec.fromarrays([c.astype(str) if c.dtype.kind in "OSUT" else c for c in columns])
+    kinds, codes = np.unique(table, return_inverse=True)
+    found = [" & ".join(map(str, kind)) for kind in kinds.tolist()]
+    present = True if _checks.is_traced(present) or np.shape(present) != codes.shape else present
+    if names is None:
+        names = [found[code] for code in np.unique(codes[present])]
+    places = {str(each): place for place, each in enumerate(names)}
+    placed = np.array([places.get(each, -1) for each in found], np.int32)[codes]
+    _checks.require(
+        (placed >= 0) | np.logical_not(present), name, np.array(found)[codes], f"among the names {[*places]}"
+    )
+    return Categorical(placed, tuple(map(str, names)))
 
 
 class RowOptions(TypedDict, total=False):
@@ -23,7 +94,7 @@ class RowOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Rows:
-    """Checked on the host where they are known. Else `valid` is false for a row that would have been refused."""
+    """Concrete rows have been checked. Among traced ones, `valid` is false for each that would have been refused."""
 
     weights: Any  # 0 for padding.
     groups: Any
@@ -48,7 +119,7 @@ def rows(
 ) -> Rows:
     present = valid = np.ones(size, bool)
     if mask is not None:
-        mask, valid = categories("mask", mask, 2, present)
+        mask, valid = whole_numbers("mask", mask, 2, present)
         present = mask != 0
     weights = column("weights", _checks.numbers("weights", np.ones(size) if weights is None else weights), size)
     weights = weights.astype(_checks.default_float())
@@ -60,10 +131,13 @@ def rows(
         if names is not None:
             raise ValueError("names was given, but groups is None. Pass each row's group.")
         return Rows(weights, None, None, valid, axis_name)
+    if is_categorical(groups):
+        named = encoded("groups", groups, names, counted)
+        if names is not None and tuple(map(str, names)) != named.names:
+            raise ValueError(f"names is {names!r}, but groups has its own, {named.names}. Leave names out.")
+        groups, names = named.codes, named.names
     labels = _labels(names, num_groups)
-    if not _checks.is_traced(groups) and np.asarray(groups).dtype.kind in "OSUT":
-        groups = _numbered(np.asarray(groups).astype(str), names, counted)
-    groups, known = categories("groups", groups, len(labels), counted, " (for more, set num_groups or names)")
+    groups, known = whole_numbers("groups", groups, len(labels), counted, " (for more, set num_groups or names)")
     return Rows(weights, groups, labels, valid & known, axis_name)
 
 
@@ -80,14 +154,6 @@ def _labels(names: Sequence[str] | None, num_groups: int | None) -> tuple[str, .
     return labels
 
 
-def _numbered(groups: Any, names: Sequence[str] | None, present: Any) -> Any:
-    if names is None:
-        raise ValueError("groups holds strings. List them all in names=, so that every batch has the same order.")
-    matches = column("groups", groups, len(present))[:, None] == np.array(list(map(str, names)))
-    _checks.require(matches.any(1) | ~present, "groups", groups.ravel(), f"among the names {list(names)}")
-    return matches.argmax(1)
-
-
 def column(name: str, array: Any, size: int | None) -> Any:
     if array.ndim == 0 or array.shape[1:] not in ((), (1,)) or size not in (None, len(array)):
         n = "n" if size is None else size
@@ -95,8 +161,8 @@ def column(name: str, array: Any, size: int | None) -> Any:
     return array.reshape(len(array))
 
 
-def categories(name: str, given: Any, count: int, present: Any, remedy: str = "") -> tuple[Any, Any]:
-    """Whole numbers below `count`, as floats, and which of them are or need not be."""
+def whole_numbers(name: str, given: Any, count: int, present: Any, remedy: str = "") -> tuple[Any, Any]:
+    """The column as floats, and for each row whether it is padding or holds a whole number below `count`."""
     array = column(name, _checks.numbers(name, given), len(present)).astype(_checks.default_float())
     valid = (array >= 0) & (array < count) & (array == array.round())
     return array, _checks.require(valid | ~present, name, array, f"whole numbers from 0 to {count - 1}{remedy}")

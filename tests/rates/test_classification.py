@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from scipy import special
 from sklearn import metrics
@@ -62,7 +63,7 @@ def test_errors_and_churn_among_many_classes_match_scikit_learn():
 
 def test_two_columns_are_their_difference_and_a_class_may_be_ruled_out():
     expected = rates.recall(SCORES[:, 1] - SCORES[:, 0], LABELS)
-    close(rates.recall(SCORES[:, :2], LABELS), expected)
+    close(rates.recall(SCORES[:, :2], LABELS), expected.replace(logit_counts=None))
     ruled_out = rates.recall(np.where(np.arange(4) < 2, SCORES, -np.inf), LABELS, positive_class=1)
     close((ruled_out.value, ruled_out.surrogate), (expected.value, expected.surrogate))
 
@@ -72,6 +73,47 @@ def test_groups_may_be_strings():
     measured = rates.recall(LOGITS, LABELS, np.array(names, object)[GROUPS], names=names)
     close(measured.value, by_group(rates.recall))
     assert measured.names == tuple(names)
+
+
+@pytest.mark.parametrize("positive", [">50K", "<=50K"])
+def test_labels_may_be_strings(positive):
+    labels = pd.Series(np.where(LABELS, positive, "other"))
+    expected = metrics.recall_score(LABELS, LOGITS > 0)
+    close(rates.recall(LOGITS, labels, positive_class=positive).value, expected)
+    recall = jax.jit(lambda labels: rates.recall(LOGITS, labels, positive_class=positive).value)
+    close(recall(rates.categorical(labels)), expected)
+
+
+def test_string_labels_of_many_classes_are_in_sorted_order_or_that_of_their_names():
+    names = np.array(["ant", "bee", "cat", "dog"])
+    expected = metrics.recall_score(CLASSES, SCORES.argmax(1), average=None)
+    close(rates.recall(SCORES, names[CLASSES], positive_class="cat").value, expected[2])
+    labels = rates.categorical(names[::-1][CLASSES], names[::-1])
+    errors = jax.jit(rates.error_rate)(SCORES, labels, labels)
+    close(errors.value, 1 - expected)
+    assert errors.names == ("dog", "cat", "bee", "ant")
+
+
+def test_several_columns_of_groups_give_their_named_intersections():
+    frame = pd.DataFrame({"sex": np.where(LABELS, "m", "f"), "age": 20 * GROUPS * LABELS, "hit": LOGITS > 0})
+    expected = frame.groupby(["sex", "age"]).hit.mean()  # Only those that occur.
+    groups = rates.categorical(frame[["sex", "age"]])
+    for measured in (
+        rates.positive_rate(LOGITS, frame[["sex", "age"]]),
+        rates.positive_rate(LOGITS, (frame.sex, frame.age)),
+        jax.jit(lambda groups: rates.positive_rate(LOGITS[::-1], groups[::-1]))(groups),
+    ):
+        assert measured.names == ("f & 0", "m & 0", "m & 20", "m & 40")
+        close(measured.value, expected.to_numpy())
+
+
+def test_a_rate_takes_memory_in_rows_plus_groups():
+    def gradient(logits, groups):
+        rate, backward = jax.vjp(lambda x: rates.positive_rate(x, groups, num_groups=100), logits)
+        return rate, backward(rate)
+
+    compiled = jax.jit(gradient).lower(np.zeros(100_000), np.zeros(100_000, int)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 100_000 * 100 * 2  # Half of one float array of both sizes.
 
 
 @pytest.mark.parametrize(
@@ -147,7 +189,12 @@ def test_the_hard_gap_is_held_on_minibatches():
         (lambda: rates.recall(np.ones((2, 3)), [0, 1], positive_class=3), "positive_class must be from 0 to 2"),
         (lambda: rates.churn([1.0, 2.0], [0.3, -2.0]), "earlier must be whole"),
         (lambda: rates.positive_rate([1.0, 2.0], weights=[1, -1]), "weights must be finite and at least 0"),
-        (lambda: rates.positive_rate([1.0, 2.0], ["a", "b"]), "strings.*names="),
+        (lambda: rates.recall([1.0, 2.0], ["no", "yes"]), "positive_class=, which is None"),
+        (lambda: rates.recall([1.0, 2.0], ["no", "yes"], positive_class="Yes"), "tells two classes apart"),
+        (lambda: rates.recall(np.ones((2, 3)), ["a", "b"], positive_class="a"), "3 classes.*categorical"),
+        (lambda: jax.jit(rates.positive_rate)(np.ones(3), np.ones((3, 2))), "traced columns.*categorical"),
+        (lambda: rates.positive_rate(special.expit(LOGITS)), "as probabilities do.*before the sigmoid"),
+        (lambda: jax.jit(rates.error_rate)(SCORES, CLASSES, CLASSES), "two groups or the 4 classes.*num_groups="),
         (lambda: rates.positive_rate([1.0, 2.0], ["a", "c"], names=["a", "b"]), "among the names.*got c"),
         (lambda: rates.positive_rate([1.0, 2.0], [0, 1], names=["a", "a"]), "a different name"),
         (lambda: rates.positive_rate([1.0, 2.0], [0, 1], names=["a", "b"], num_groups=3), "each of 3 groups"),

@@ -21,12 +21,16 @@ from alx.projection.state import ProjectionState
 from alx.projection.transformations import project_gradient, projected
 from alx.rates.means import mean
 from alx.training.finish import finish
+from alx.training.fit import Fit, fit
+from alx.training.frontier import Frontier, frontier
 from alx.wrappers.constrained import ConstrainedState, constrained
 
 __all__ = [
     "Best",
     "ConstrainedState",
     "DualState",
+    "Fit",
+    "Frontier",
     "Measurement",
     "Outcome",
     "ProjectionState",
@@ -38,6 +42,8 @@ __all__ = [
     "constrained",
     "equal_to",
     "finish",
+    "fit",
+    "frontier",
     "init",
     "init_best",
     "interval",

@@ -9,6 +9,7 @@ import alx
 
 PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
+    "Training in one call": (alx, "fit Fit frontier Frontier"),
     "Stating a constraint": (alx, "at_most at_least equal_to between init DualState Measurement"),
     "Multipliers": (alx, "value_and_grad penalty observe read_gradients pressure constrained ConstrainedState"),
     "Methods": (alx.methods, "auto phr lagrangian multiplicative pid nu_pi rectified Method Feedback Reading"),

@@ -1,21 +1,25 @@
-"""`plot`: a run's metrics as a figure."""
+"""`plot`: a run's metrics, or a frontier, as a figure."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from alx.training.fit import Fit
+from alx.training.frontier import Frontier
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
-def plot(history: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> "Figure":
+def plot(history: Mapping[str, Any] | Sequence[Mapping[str, Any]] | Fit | Frontier) -> "Figure":
     """Draw each constraint's value against its bound, and its multiplier. It needs the `plot` extra.
 
     Args:
         history: What `metrics` returned at each step: a list of dicts, or one dict of stacked arrays, as
-            `lax.scan` gives. An entry called "step" is used as the horizontal axis; others are ignored.
+            `lax.scan` gives. An entry called "step" is used as the horizontal axis; others are ignored. It may also
+            be the result of `fit`, or that of `frontier`, which is drawn as the loss against the bound.
 
     Example:
         >>> dual, history = alx.at_most(1.0), []
@@ -29,6 +33,13 @@ def plot(history: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> "Figure":
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("alx.plot needs matplotlib: pip install matplotlib") from error
+    figure = pyplot.figure(figsize=(5, 3.5), layout="constrained")
+    pyplot.close(figure)  # The caller owns it, and a notebook shows it once.
+    if isinstance(history, Frontier):
+        _draw_frontier(figure.add_subplot(xlabel=f"bound on {history.name}", ylabel="training loss"), history)
+        return figure
+    if isinstance(history, Fit):
+        history = history.history
     if not isinstance(history, Mapping):
         if not all(isinstance(entry, Mapping) for entry in history):
             raise TypeError("history must hold what alx.metrics returned at each step, not the states themselves.")
@@ -46,8 +57,7 @@ def plot(history: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> "Figure":
         return array
 
     rows = len(duals + projections)
-    figure = pyplot.figure(figsize=(9, 0.3 + 2.6 * rows), layout="constrained")
-    pyplot.close(figure)  # The caller owns it, and a notebook shows it once.
+    figure.set_size_inches(9, 0.3 + 2.6 * rows)
     grid = figure.add_gridspec(rows, 2)
     for row, name in enumerate(duals + projections):
         main = series(f"{name}/value" if name in duals else f"{name}/residual")
@@ -63,6 +73,15 @@ def plot(history: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> "Figure":
             axes.set_yscale("symlog", linthresh=1e-8)
             axes.set_ylim(0, 10 * max(main.max(), 1e-5))
     return figure
+
+
+def _draw_frontier(axes: "Axes", frontier: Frontier) -> None:
+    order = np.argsort(frontier.bounds)
+    bounds, losses, feasible = frontier.bounds[order], frontier.losses[order], frontier.feasible[order]
+    axes.plot(bounds[feasible], losses[feasible], "o-", label="feasible")
+    if not feasible.all():
+        axes.plot(bounds[~feasible], losses[~feasible], "x", color="C3", label="not shown to be feasible")
+        axes.legend(frameon=False)
 
 
 def _draw_value(axes: "Axes", steps: Any, value: Any, bounds: list[Any]) -> None:

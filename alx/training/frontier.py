@@ -1,0 +1,93 @@
+"""`frontier`: what each of several bounds costs in loss."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import optax
+from jax import Array
+
+from alx._trees import PyTree
+from alx.diagnostics.search import named_states
+from alx.training.data import Data
+from alx.training.fit import Fit, Trainer
+from alx.training.loop import INTERRUPTED, Loop
+
+
+class Frontier(tuple[Fit, ...]):
+    """What `frontier` returns: a `Fit` for each set of bounds, in the order given. It prints as a table."""
+
+    @property
+    def name(self) -> str:
+        """The first constraint whose bound differs between the sets."""
+        return max(self[0].report.constraints, key=lambda name: bool(np.ptp(self._bounds(name), axis=0).any()))
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """That constraint's bound in each set. Of several numbers, the last that differs: `high`, for `between`."""
+        bounds = self._bounds(self.name)[:, ::-1]
+        return bounds[:, np.argmax(np.ptp(bounds, axis=0) > 0)]
+
+    @property
+    def losses(self) -> np.ndarray:
+        """Each model's loss on the training data."""
+        return np.array([result.loss for result in self])
+
+    @property
+    def feasible(self) -> np.ndarray:
+        """Whether each model is shown to meet its bounds."""
+        return np.array([bool(result.report) for result in self])
+
+    @property
+    def slopes(self) -> np.ndarray:
+        """The change in loss per unit of bound from each set to the next; NaN unless both are feasible."""
+        losses, changes = np.where(self.feasible, self.losses, np.nan), np.diff(self.bounds)
+        return np.diff(losses) / np.where(changes == 0, np.nan, changes)
+
+    def _bounds(self, name: str) -> np.ndarray:
+        return np.array([np.ravel(named_states(result.duals)[name].bound) for result in self], float)
+
+    def __repr__(self) -> str:
+        rows, name = [(self.name, "value", "loss", "slope", "feasible")], self.name
+        for result, slope in zip(self, [np.nan, *self.slopes], strict=True):
+            verdict, answer = result.report.constraints[name], {True: "yes", False: "no"}.get(result.report.feasible)
+            numbers = ("-" if np.isnan(x) else f"{x:.4g}" for x in (verdict.value, result.loss, slope))
+            rows.append((verdict.bound, *numbers, result.stopped or answer or "not enough to judge"))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def frontier(
+    terms: Callable[..., tuple[Any, PyTree]],
+    params: PyTree,
+    duals: Sequence[PyTree],
+    optimizer: optax.GradientTransformation,
+    steps: int,
+    data: PyTree = None,
+    *,
+    batch_size: int | None = None,
+    key: Array | int | None = None,
+    tries: int = 1,
+    held_out: PyTree = None,
+    confidence: float | None = None,
+    progress: bool = True,
+) -> Frontier:
+    """`fit` for each entry of `duals`, from the same `params` and on the same batches, with one compiled loop.
+
+    The other arguments are those of `fit`. After Ctrl-C, the results so far are returned.
+
+    Example:
+        >>> sets = [alx.at_most(bound) for bound in (1.0, 2.0, 4.0)]
+        >>> found = alx.frontier(lambda w: ((w - 3) ** 2, w), 0.0, sets, optax.sgd(0.05), 500, progress=False)
+        >>> found.losses.round(1).tolist(), found.slopes.round(1).tolist()
+        ([4.0, 1.0, 0.0], [-3.0, -0.5])
+    """
+    if not isinstance(duals, list | tuple) or len({tuple(named_states(one)) for one in duals}) != 1:
+        raise TypeError("duals must be a list of the same constraints at different bounds, such as [at_most(1), ...].")
+    loop = Loop(Data(terms, data, steps, batch_size, key), params, optimizer)
+    trainer, results = Trainer(loop, tries, held_out, confidence, progress), []
+    for one in duals:
+        results.append(trainer.fit(one))
+        if results[-1].stopped == INTERRUPTED:
+            break
+    return Frontier(results)

@@ -1,0 +1,199 @@
+"""`fit` and `frontier`, on problems whose answers are known."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from scipy import optimize
+
+import alx
+from tests.helpers import close
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(203, 3)).astype(np.float32)
+Y = X @ np.float32([1, 2, -1]) + RANDOM.normal(0, 0.1, 203).astype(np.float32)
+ASCENT = alx.methods.lagrangian(optax.sgd(0.02))  # For tests of the loop alone. It compiles quickly.
+
+
+@pytest.fixture(autouse=True)
+def _one_device():
+    with jax.default_device(jax.devices()[0]):
+        yield
+
+
+def regression(w, batch):
+    x, y = batch
+    return jnp.mean((x @ w - y) ** 2), w @ w
+
+
+def ridge(bound):
+    """The least-squares weights with |w|² = bound, from the secular equation."""
+
+    def weights(multiplier):
+        return np.linalg.solve(X.T @ X / len(X) + multiplier * np.eye(3), X.T @ Y / len(X))
+
+    return weights(optimize.brentq(lambda multiplier: np.sum(weights(multiplier) ** 2) - bound, 0, 100))
+
+
+def parabola(w):
+    return (w - 3) ** 2, w
+
+
+def test_minibatches_of_pandas_columns_end_at_the_constrained_optimum(capsys):
+    frame = pd.DataFrame(X).assign(never=False)  # Bools beside floats, as pd.get_dummies leaves them.
+    adam = optax.adam(optax.cosine_decay_schedule(0.05, 1003))
+    result = alx.fit(regression, np.zeros(4), alx.at_most(1.0), adam, 1003, (frame, pd.Series(Y)), batch_size=50)
+    close(result.params[:3], ridge(1.0), 0.02)
+    assert result.report.feasible and result.params @ result.params <= 1 and not result.stopped
+    close(result.loss, np.mean((X @ np.asarray(result.params[:3]) - Y) ** 2), 1e-5)
+    assert (
+        result.duals.clock.steps == result.history["step"][-1] == 1003 and (np.diff(result.history["step"]) > 0).all()
+    )
+    assert [axes.get_ylabel() for axes in alx.plot(result).axes] == ["constraint", "multiplier"]
+    last_line = capsys.readouterr().err.split("\r")[-1]
+    assert "1003/1003" in last_line and "loss 2." in last_line and "constraint" in last_line
+
+
+def test_it_takes_the_steps_of_a_loop_written_by_hand():
+    w, dual, adam = jnp.zeros(3), alx.at_most(100.0, method=ASCENT, multiplier_init=30.0), optax.adam(0.1)
+    result = alx.fit(regression, w, dual, adam, 13, (X, Y), progress=False)
+
+    def step(carry, _):
+        w, opt_state, dual = carry
+        loss, grads, dual = alx.value_and_grad(regression)(w, dual, (X, Y))
+        updates, opt_state = adam.update(grads, opt_state)
+        return (w + updates, opt_state, dual), loss
+
+    (w, _, dual), losses = jax.lax.scan(step, (w, adam.init(w), dual), length=13)
+    close((result.params, result.duals.multiplier, result.history["loss"]), (w, dual.multiplier, losses), 1e-5)
+
+
+def test_each_epoch_sees_each_row_once_and_each_step_has_a_new_key():
+    seen = []
+
+    def terms(w, rows, key, train):
+        if train:
+            jax.debug.callback(lambda *args: seen.append(args), rows, jax.random.uniform(key))
+        return parabola(w)
+
+    alx.fit(terms, 0.0, alx.at_most(9.0, method=ASCENT), optax.sgd(0.1), 12, np.arange(12), batch_size=4, key=1)
+    epochs = np.reshape([rows for rows, _ in seen], (4, 12))
+    assert (np.sort(epochs) == np.arange(12)).all() and len(np.unique(epochs, axis=0)) == 4
+    assert len({float(number) for _, number in seen}) == 12
+
+
+@pytest.mark.slow
+def test_several_devices_each_take_part_of_the_batch_and_give_the_answer_of_one():
+    shards = []
+
+    def terms(w, batch, train):
+        if train:
+            jax.debug.inspect_array_sharding(batch[0], callback=lambda s: shards.append(s.shard_shape((48, 3))))
+        return regression(w, batch)
+
+    def run(terms, batch_size):
+        dual = alx.at_most(1.0, method=ASCENT)
+        return alx.fit(terms, jnp.zeros(3), dual, optax.sgd(0.02), 200, (X, Y), batch_size=batch_size).params
+
+    for function, batch_size in ((terms, 48), (regression, None)):  # The devices cannot share 203 rows equally.
+        with jax.default_device(None):
+            on_several = run(function, batch_size)
+        close(on_several, run(regression, batch_size), 1e-4)
+    assert set(shards) == {(48 // jax.local_device_count(), 3)}
+
+
+@pytest.mark.slow
+def test_a_function_draws_from_the_present_model_in_training_and_in_finishing():
+    def rollout(mean, key, step):
+        return mean + 0.1 * jax.random.normal(key, (256,))
+
+    def terms(mean, actions):  # The gradient of the mean action is 1, but no gradient flows through the sample.
+        return (mean - 3) ** 2, alx.Measurement(actions.mean(), surrogate=mean)
+
+    result = alx.fit(terms, 0.0, alx.at_most(1.0, method=ASCENT), optax.sgd(0.05), 200, rollout)
+    assert result.history["constraint/value"][-1] > 1.1 and result.report.feasible
+    close(result.params, 1.0, 0.01)
+
+
+@pytest.mark.slow
+def test_lbfgs_solves_an_exact_problem():
+    result = alx.fit(regression, jnp.zeros(3), alx.at_most(1.0), optax.lbfgs(), 100, (X, Y))
+    close(result.params, ridge(1.0), 2e-3)
+    assert result.report.feasible
+
+
+def test_a_diverging_run_stops_early_with_a_finite_model():
+    result = alx.fit(parabola, 0.0, alx.at_most(1.0, method=ASCENT), optax.sgd(1.1), 100_000, progress=False)
+    assert result.stopped == "diverged" and np.isfinite(result.params) and result.history["step"][-1] < 1000
+    assert "diverged by step" in result.report.findings[0] and "learning rate" in result.report.findings[0]
+
+
+@pytest.mark.slow
+def test_nan_in_the_data_is_named_and_no_claim_is_made():
+    data, dual = (X, np.where(np.arange(len(Y)) == 7, np.nan, Y)), alx.at_most(100.0, method=ASCENT)
+    result = alx.fit(regression, jnp.zeros(3), dual, optax.sgd(0.1), 900, data, held_out=(X, Y), confidence=0.9)
+    assert "The data holds NaN" in result.report.findings[0] and not result.report
+
+
+def test_ctrl_c_returns_the_runs_so_far(monkeypatch):
+    updates = itertools.count()
+
+    def press(*_):
+        if next(updates) == 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("tqdm.tqdm.update", press)
+    sets = [alx.at_most(bound, method=ASCENT) for bound in (5.0, 6.0)]
+    (result,) = alx.frontier(parabola, 0.0, sets, optax.sgd(0.01), 1000, progress=False)
+    steps = int(result.duals.clock.steps)
+    assert result.stopped == "interrupted" and 0 < steps < 1000 and "interrupted" in result.report.findings[0]
+    close(result.params, 3 - 3 * 0.98**steps, 1e-5)
+
+
+def test_a_frontier_has_the_known_losses_and_slopes_and_traces_its_loop_once():
+    traces, adam = [], optax.adam(optax.cosine_decay_schedule(0.1, 1000))
+
+    def update(*args):
+        traces.append(None)
+        return adam.update(*args)
+
+    sets = [{"size": alx.at_most(bound), "sign": alx.at_least(-5.0)} for bound in (0.5, 2.0, 5.0)]
+    found = alx.frontier(
+        lambda w: ((w - 3) ** 2, {"size": w**2 + 1, "sign": w}),
+        *(0.5, sets, optax.GradientTransformation(adam.init, update), 1000),
+        progress=False,
+    )
+    assert len(traces) == 1 and found.name == "size" and found.feasible.tolist() == [False, True, True]
+    close((found.bounds, found.losses[1:], found.slopes[1]), (np.array([0.5, 2, 5]), np.array([4, 1]), -1), 0.01)
+    assert np.isnan(found.slopes[0])
+    assert [line.split()[-1] for line in str(found).splitlines()] == ["feasible", "no", "yes", "yes"]
+    feasible, infeasible = alx.plot(found).axes[0].lines
+    assert feasible.get_xdata().tolist() == [2, 5] and infeasible.get_xdata().tolist() == [0.5]
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"data": (X, pd.Series(["a"] * len(X)))}, r"data\[1\] holds strings.*pd.factorize"),
+        ({"data": {"sex": pd.Series(["f", "m"], dtype="category")}}, r"data\[sex\] holds strings"),
+        ({"data": pd.Series([True, None], dtype="boolean")}, "missing values"),
+        ({"data": (X, Y[:5])}, r"lengths are \[203, 5\]"),
+        ({"data": (X, Y.tolist())}, "np.asarray"),
+        ({"data": None, "batch_size": 8}, "Leave it out"),
+        ({"steps": 1e3}, "steps must be a positive integer"),
+        ({"params": np.zeros(3, int)}, "params holds integers"),
+        ({"held_out": (X, Y)}, "both held_out and a confidence"),
+        ({"held_out": (X, Y), "confidence": 95}, "such as 0.95"),
+        ({"tries": 4}, "up to 3 settings"),
+        ({"tries": 3, "duals": alx.at_most(1.0, method=ASCENT)}, "methods.auto"),
+        ({"optimizer": optax.lbfgs(), "batch_size": 8}, "same data at every step"),
+    ],
+)
+def test_unusable_input_is_refused_before_training(change, message):
+    given = {"params": np.zeros(3), "duals": alx.at_most(1.0), "optimizer": optax.sgd(0.1), "steps": 9, "data": (X, Y)}
+    with pytest.raises((TypeError, ValueError), match=message):
+        alx.fit(regression, **given | change)

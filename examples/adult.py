@@ -70,10 +70,10 @@ def main():
     alx.plot(history | {"gap/multiplier": history["gap/price"]}).savefig(args.plot)  # λ, averaged.
     print(f"Constrained: test accuracy {accuracy(params, test):.4f}; saved {args.plot}\n")
 
-    params, report = alx.finish(params, lambda p: terms(p, training)[1], duals)
+    params, report = alx.finish(params, terms, duals, batches=[training])
     print(f"On the training set:\n{report}\nTest accuracy {accuracy(params, test):.4f}\n")
-    # The gap does not read the labels, so the test accuracy is still that of unseen labels.
-    params, report = alx.finish(params, lambda p: terms(p, test)[1], duals, confidence=0.95)
+    # With a confidence the loss is not lowered, and the gap reads no labels. So the test labels are not fitted.
+    params, report = alx.finish(params, terms, duals, confidence=0.95, batches=[test])
     print(f"On new data, with 95% confidence:\n{report}\nTest accuracy {accuracy(params, test):.4f}")
 
 

@@ -18,6 +18,37 @@ from alx.multipliers.state import DualState, pair_up
 from alx.wrappers.constrained import ConstrainedState
 
 
+@dataclass(frozen=True)
+class Restoration:
+    """What `finish` did.
+
+    Attributes:
+        loss_before: The loss of the model that it was given, or None if `terms` returned no loss.
+        loss_after: The loss of the model that it returned.
+        moved: Whether these are different models.
+        formats: The 16-bit dtypes for which it left a margin: the inequalities still hold after rounding to them.
+        excess: For each constraint, how far outside the nearest point found was. It is negative inside.
+        conflicts: Each set of bounds that cannot be met together, with the value that each reaches if the others hold.
+        passes: How many times it went through the data.
+    """
+
+    loss_before: float | None
+    loss_after: float | None
+    moved: bool
+    formats: tuple[str, ...]
+    excess: dict[str, float]
+    conflicts: list[dict[str, float]]
+    passes: int
+
+    def __str__(self) -> str:
+        if not self.moved:
+            return "finish did not move the model."
+        margin = f"It left a margin for {' and '.join(self.formats)}." if self.formats else "It left no 16-bit margin."
+        if self.loss_before is None:
+            return f"finish did not see the loss, and took the shortest move. {margin}"
+        return f"finish took the loss from {self.loss_before:.5g} to {self.loss_after:.5g}. {margin}"
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What `report` returns. It prints as a table, and is true only if feasible.
@@ -25,10 +56,12 @@ class Report:
     Attributes:
         constraints: Each constraint's `Verdict`, by name.
         findings: Trouble seen, in plain words and with a remedy. Empty for a healthy run.
+        restoration: From `finish`, what it did and what that cost. Otherwise None.
     """
 
     constraints: dict[str, Verdict]
     findings: tuple[str, ...]
+    restoration: Restoration | None = None
 
     @property
     def feasible(self) -> bool | None:
@@ -47,6 +80,7 @@ class Report:
         summary = {True: "Feasible.", False: "Not feasible.", None: "Not enough to judge."}[self.feasible]
         doubts = [f"{name}{_element(v)}: {v.reason}" for name, v in self.constraints.items() if v.reason]
         notes = [*(doubts if self.feasible is None else ()), *self.findings]
+        summary += f" {self.restoration}" if self.restoration else ""
         return "\n".join([*lines, summary, *(f"- {note}" for note in notes)])
 
 

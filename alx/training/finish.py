@@ -1,80 +1,231 @@
-"""`finish`: from a model near its bounds to one inside them."""
+"""`finish`: from a model near its bounds to one inside them, or to the reason why there is none."""
 
 import dataclasses
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import jax.numpy as jnp
+import numpy as np
+
 from alx import _checks
 from alx._trees import PyTree, nodes
-from alx.diagnostics.reporting import Report, report
+from alx.diagnostics import rule
+from alx.diagnostics.reporting import Report, Restoration, report
 from alx.diagnostics.search import named_states
-from alx.training.landscape import Landscape
-from alx.training.search import Search
+from alx.multipliers.state import DualState
+from alx.projection.state import ProjectionState
+from alx.training.evaluation import Point, Problem
+from alx.training.restoration import Metric, Search, equilibrate, greatest_in_constraint
 from alx.wrappers.constrained import ConstrainedState
 
 Params = TypeVar("Params")
 
+# The formats to which a model may be rounded, and the greatest share of the loss that their margin may cost.
+MARGINS = {(jnp.float16, jnp.bfloat16): 0.005, (jnp.float16,): 0.05}
+RESTARTS = np.geomspace(1, 100, 24)  # The sizes of random moves, in units of the steps that `equilibrate` takes.
+HALVINGS = 10  # Of the range in which a conflicting constraint's best value lies.
+SEPARATE = 8  # The elements of a smooth constraint are told apart in a conflict, if there are no more than this.
+
 
 def finish(
     params: Params,
-    values_fn: Callable[..., PyTree],
-    duals: PyTree,
+    terms: Callable[..., PyTree] | None = None,
+    duals: PyTree = None,
     confidence: float | None = None,
     *,
     batches: Iterable[PyTree] | None = None,
     mask: Any = None,
     tolerance: Any = None,
     progress: bool | Callable[[str], Any] = True,
+    values_fn: Callable[..., PyTree] | None = None,
 ) -> tuple[Params, Report]:
-    """Move a trained model the least distance at which it meets its bounds on all the data. Call it outside jit.
+    """Move a trained model inside its bounds on all the data, raising the loss as little as it can. Not under jit.
 
-    Hard values say how far to go, and surrogates which way. A model that is inside already is not moved. If the
-    bounds cannot be reached, the point that came nearest is returned, and the report says so.
+    This is feasibility restoration. It does not go on training: a model that is inside already is not moved, and the
+    search ends once the loss is no higher than it began. It leaves a margin for rounding the weights to 16 bits. If the
+    bounds cannot be reached, the model is returned as it was given, and the report says why.
 
     Args:
         params: Any pytree of arrays.
-        values_fn: `values_fn(params)` returns what `penalty` takes, measured on all the data. It is compiled.
+        terms: `terms(params)` returns `(loss, values)` on all the data, as for `value_and_grad`. It is compiled. If it
+            returns the values alone, the move is the shortest one, whatever that does to the loss.
         duals: The constraints, or the state of `constrained`. They are not changed.
         confidence: Move until the bounds hold on new data with this confidence. The data must be a sample that the
             model was not trained on, and the values must come from `alx.rates` or `alx.mean`. A third of the rows
-            then say which way, and only the others are judged.
-        batches: The data, in pieces. `values_fn(params, batch)` is then called on each, and the results are pooled:
-            a plain value as a mean over rows. They stay on the host, and one at a time goes to the device.
+            then give the direction, only the others are judged, and the loss only scales each parameter's step.
+        batches: The data, in pieces. `terms(params, batch)` is then called on each, and the results are pooled: the
+            loss and any plain value as means over rows. One batch at a time goes to the device.
         mask: Which leaves may move, as in `optax.masked`.
         tolerance: As in `report`. By default an inequality is brought strictly inside.
-        progress: Whether to write a line to stderr at each step, or a function to give the line to.
+        progress: Whether to write a line to stderr at each stage, or a function to give the line to.
+        values_fn: Another name for `terms`.
 
     Returns:
-        The parameters, and the `Report` on them.
+        The parameters, and the `Report` on them. Its `restoration` says what the move cost.
 
     Example:
-        >>> w, report = alx.finish(jnp.array([3.0, 4.0]), jnp.linalg.norm, alx.at_most(1.0), progress=False)
-        >>> print(f"{w[0]:.1f} {w[1]:.1f} {report.feasible}")
-        0.6 0.8 True
+        >>> def terms(w):
+        ...     return (w[0] - 2) ** 2 + (1000 * w[1] - 1) ** 2, w.sum()
+        >>> w, report = alx.finish(jnp.array([1.01, 0.001]), terms, alx.at_most(1.0), progress=False)
+        >>> print(f"{w[0]:.2f} {w[1]:.3f} {report.restoration.loss_after:.2f} {report.feasible}")
+        1.00 0.001 1.00 True
     """
+    terms, duals = values_fn or terms, _duals(duals)
     if _checks.is_traced((params, duals)):
         raise TypeError("finish was given traced values. Call it outside jit; inside, use alx.project.")
-    if not callable(values_fn):
-        raise TypeError(f"values_fn must be a function of params, but got a {type(values_fn).__name__}.")
-    if len(wrappers := nodes(duals, ConstrainedState)) == 1:
-        duals = wrappers[0][1].duals
-    tolerances = [tolerance.get(name) if isinstance(tolerance, dict) else tolerance for name in named_states(duals)]
-    landscape = Landscape(params, values_fn, duals, tolerances, confidence, mask, batches)
-    search = Search(landscape, progress if callable(progress) else _to_stderr if progress else lambda line: None)
-    point = search.run()
-    result = report(duals, landscape.structure.unflatten(point.values), tolerance=tolerance, confidence=confidence)
-    if search.worst(point) > 0 and not result.feasible:
-        finding = (
-            f"finish did not reach the bounds in {landscape.passes} passes, and returned the point that came nearest, "
-            "which may be a worse model than the one it was given. "
-            "A model that is far from them needs more training first. Else check that the values are finite and have "
-            "a gradient, that any mask leaves enough free, and that the bounds can be met together"
-            + ("." if confidence is None else " with this confidence on so few rows.")
+    if not callable(terms):
+        raise TypeError(f"terms must be a function of params, but got a {type(terms).__name__}.")
+    log = progress if callable(progress) else lambda line: progress and print(line, file=sys.stderr, flush=True)
+    states, problem = named_states(duals), Problem(params, terms, duals, confidence, mask, batches)
+    with np.errstate(all="ignore"):  # A trial step may overflow. The search rejects whatever is not finite.
+        origin = problem.at(problem.start)
+        if len(problem.batches) > 1:
+            problem.check_means()
+        search = _search(problem, origin, states, tolerance, log)
+        nearest, formats = _solve(search, origin)
+        reached = search.worst(nearest) <= 0
+        conflicts = [] if reached or confidence else _conflicts(search, origin, _candidates(search, origin, states))
+    point = nearest if reached else origin
+    result = report(duals, problem.structure.unflatten(point.values), tolerance=tolerance, confidence=confidence)
+    excess = {name: float(nearest.excess[:, problem.constraint == i].max()) for i, name in enumerate(states)}
+    restoration = Restoration(origin.loss, point.loss, point is not origin, formats, excess, conflicts, problem.passes)
+    findings = result.findings if reached or result.feasible else (*result.findings, *_failure(restoration, confidence))
+    result = dataclasses.replace(result, findings=findings, restoration=restoration)
+    return params if point is origin else problem.params(point.x), result
+
+
+def _duals(given: PyTree) -> PyTree:
+    if any(isinstance(state, ProjectionState) for state in named_states(given).values()):
+        raise ValueError(
+            "duals holds the state of a projection, whose constraint finish cannot see and would break. Pass the dual "
+            "states alone, add alx.equal_to(0.0) or alx.at_most(0.0) for the projection's residual, and return that "
+            "residual from terms. Or keep the projected parameters still, with mask=."
         )
-        result = dataclasses.replace(result, findings=(*result.findings, finding))
-    return landscape.params(point.move), result
+    return wrappers[0][1].duals if len(wrappers := nodes(given, ConstrainedState)) == 1 else given
 
 
-def _to_stderr(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+def _search(problem: Problem, origin: Point, states: dict[str, Any], tolerance: Any, log: Callable[..., Any]) -> Search:
+    room, ends = problem.ceiling - problem.floor, abs(np.array([problem.floor, problem.ceiling]))
+    given = [tolerance.get(name) if isinstance(tolerance, dict) else tolerance for name in states]
+    allowed = np.concatenate([np.ravel(rule.tolerance_of(*pair)) for pair in zip(states.values(), given, strict=True)])
+    # Unless told otherwise, go inside wherever there is an inside.
+    allowed = allowed * ((room == 0) | np.array([each is not None for each in given])[problem.constraint])
+    # Constraints are compared in shares of their bounds, or of how far they start from them.
+    unit = np.max([greatest_in_constraint(problem, x) for x in (*np.minimum(ends, room), *abs(origin.excess))], 0)
+
+    def show(point: Point) -> None:
+        outside = np.sum(point.excess > allowed)
+        standing = f"{outside:,} outside, the worst by {point.excess.max():.3g}" if outside else "none outside"
+        log(f"finish: pass {problem.passes}, {standing}" + ("" if point.loss is None else f", loss {point.loss:.6g}"))
+
+    is_smooth = all(m.surrogate is None for m in origin.values)
+    return Search(problem, Metric(), np.where(unit > 0, unit, 1), allowed, show, is_smooth)
+
+
+def _solve(search: Search, origin: Point) -> tuple[Point, tuple[str, ...]]:
+    """The best point inside, or else the nearest; and the formats to which it can be rounded."""
+    problem, has_loss = search.problem, origin.loss is not None
+    search.show(origin)
+    is_too_wide = problem.alpha is not None and np.any(origin.excess.sum(0) > 2 * search.tolerance)
+    if not 0 < search.worst(origin) < np.inf or is_too_wide or not origin.x.size:
+        return origin, ()
+    if has_loss:
+        search.metric.diagonal = equilibrate(problem, origin)
+    point = search.restore(origin)
+    if search.worst(point) > 0 and problem.alpha is None and not search.is_smooth:
+        point = _restart(search, origin, point)
+    search.show(point)
+    if search.worst(point) > 0:
+        return point, ()
+    if problem.alpha is None and (has_loss or search.is_smooth):  # The loss's gradient would fit the judged rows.
+        point = search.descend(origin, point)
+    for formats, share in MARGINS.items():
+        strict = dataclasses.replace(search, formats=formats)
+        safe = strict.restore(strict.at(point.x))
+        before, after = point.loss or 0, safe.loss or 0
+        if strict.worst(safe) <= 0 and after - before <= share * max(abs(before), abs(before - (origin.loss or 0))):
+            return search.at(safe.x), tuple(dtype.__name__ for dtype in formats)
+    return point, ()
+
+
+def _restart(search: Search, origin: Point, nearest: Point) -> Point:
+    """Try again from random points, ever further away. A block of tied rows can jump right over the allowed range."""
+    random, found = np.random.default_rng(0), [nearest]
+    sizes = np.sqrt(search.metric.diagonal) if origin.loss is not None else 0.03 * np.sqrt(np.mean(origin.x**2))
+    for size in RESTARTS:
+        found.append(search.restore(search.at(origin.x + size * sizes * random.normal(size=origin.x.size)), steps=1))
+    return min(found, key=lambda p: (max(search.worst(p), 0), p.loss or np.linalg.norm(p.x - origin.x)))
+
+
+def _candidates(search: Search, origin: Point, states: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The bounds that a conflict may name, each as a mask over the elements."""
+    found = {}
+    for i, (name, state) in enumerate(states.items()):
+        own = search.problem.constraint == i
+        if isinstance(state, DualState) and 1 < own.sum() <= SEPARATE and origin.values[i].surrogate is None:
+            labels = state.names or [", ".join(map(str, index)) for index in np.ndindex(state.shape)]
+            found |= {f"{name}[{label}]": own & (own.cumsum() == k + 1) for k, label in enumerate(labels)}
+        else:
+            found[name] = own
+    return found
+
+
+def _conflicts(search: Search, origin: Point, bounds: dict[str, np.ndarray]) -> list[dict[str, float]]:
+    """Each set of bounds that cannot be met together, with the value that each reaches while the others hold.
+
+    A set is found by a deletion filter: drop every bound without which the rest still cannot be met.
+
+    References:
+        Chinneck, Feasibility and Infeasibility in Optimization, 2008.
+    """
+
+    def attempt(names: Iterable[str], start: Point = origin, relaxed: Any = 0.0) -> Point | None:
+        kept = np.any([np.zeros(len(search.unit), bool), *(bounds[name] for name in names)], 0)
+        partial = dataclasses.replace(search, relaxed=np.where(kept, relaxed, np.inf))
+        point = partial.restore(partial.at(start.x))
+        return search.at(point.x) if partial.worst(point) <= 0 else None
+
+    def reach(name: str, others: list[str], point: Point) -> float:
+        """Bisect on how far the bound must be moved."""
+        low, own = 0.0, bounds[name]
+        for _ in range(HALVINGS):
+            middle = (low + point.excess[:, own].max()) / 2
+            nearer = attempt([name, *others], point, middle * own)
+            low, point = (middle, point) if nearer is None else (low, nearer)
+        excess = np.where(own, point.excess, -np.inf)
+        side, i = np.unravel_index(excess.argmax(), excess.shape)
+        return float(search.problem.ceiling[i] + excess[1, i] if side else search.problem.floor[i] - excess[0, i])
+
+    conflicts, left = [], list(bounds)
+    while len(left) > 1 and np.isfinite(search.worst(origin)) and attempt(left) is None:
+        members = left
+        for name in left:
+            rest = [other for other in members if other != name]
+            members = rest if attempt(rest) is None else members
+        left, conflict = [name for name in left if name not in members], {}
+        for name in members if len(members) > 1 else ():
+            rest = [other for other in members if other != name]
+            for others in (rest + left, rest):  # Those outside the set hold too, unless they are in another conflict.
+                if (start := attempt(others)) is not None:
+                    conflict[name] = reach(name, others, start)
+                    break
+        conflicts += [conflict] if conflict else []
+    return conflicts
+
+
+def _failure(restoration: Restoration, confidence: float | None) -> Iterable[str]:
+    for conflict in restoration.conflicts:
+        reaches = ", and ".join(f"{name} can reach {value:.4g}" for name, value in conflict.items())
+        yield f"{' and '.join(conflict)} conflict. While the others hold, {reaches}. Loosen one of these bounds."
+    outside = ", ".join(f"{name} by {excess:.3g}" for name, excess in restoration.excess.items() if excess > 0)
+    if confidence is not None:
+        advice = "With this confidence, the sample may have too few rows for these bounds."
+    elif restoration.conflicts:
+        advice = "It searches only near that model."
+    else:
+        advice = "Train for longer, or check that the values are finite and that they depend on what may move."
+    yield (
+        "finish did not reach the bounds, and returned the model that it was given. "
+        f"The nearest point that it found was outside: {outside}. {advice}"
+    )

@@ -139,4 +139,4 @@ def test_an_equality_on_a_sample_is_told_to_give_a_tolerance():
 
 def test_a_loss_beside_the_value_is_named():
     with pytest.raises(ValueError, match=r"\(loss, value\)"):
-        alx.finish(jnp.ones(3), lambda w: (w.sum(), w @ w), alx.at_most(1.0))
+        alx.report(alx.at_most(1.0), (3.0, 3.0))

@@ -19,7 +19,7 @@ def test_adult_meets_the_bound():
     )
     params, duals, _ = adult.train(training, {"gap": alx.between(-0.02, 0.02)}, seed=0)
     for data, confidence in ((training, None), (test, 0.95)):
-        params, report = alx.finish(params, lambda *args: adult.terms(*args)[1], duals, confidence, batches=[data])
+        params, report = alx.finish(params, adult.terms, duals, confidence, batches=[data])
         positive = np.asarray(adult.model.apply(params, data.features)) > 0
         assert report.feasible and abs(positive[data.male].mean() - positive[~data.male].mean()) <= 0.02
         assert adult.accuracy(params, test) >= 0.835

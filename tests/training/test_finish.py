@@ -86,10 +86,12 @@ def test_a_model_inside_is_not_moved(capsys):
     assert report.feasible and np.array_equal(w, W) and "none outside" in capsys.readouterr().err
 
 
-def test_an_impossible_bound_gives_the_best_point_and_says_so():
-    w, report = finish(np.array([2.0, 1.0]), lambda w: (w**2).sum() + 1, alx.at_most(0.5))
-    assert report.feasible is False and "did not reach" in report.findings[-1] and np.linalg.norm(w) < 0.1
-    close(report.constraints["constraint"].value, (w**2).sum() + 1)
+def test_an_impossible_bound_returns_the_given_model_and_says_how_near_it_came():
+    start = np.array([2.0, 1.0])
+    w, report = finish(start, lambda w: (w**2).sum() + 1, alx.at_most(0.5))
+    assert w is start and report.feasible is False and report.constraints["constraint"].value == 6
+    assert "did not reach" in report.findings[-1] and not report.restoration.conflicts
+    close(report.restoration.excess["constraint"], 0.5, 0.01)
 
 
 @slow
@@ -164,12 +166,6 @@ def test_confidence_leaves_room_and_noise_cannot_be_used_to_pass():
     assert report.feasible and true_gap(w) <= 0.3
 
 
-@slow
-def test_a_sample_too_small_to_show_the_bound_is_only_brought_inside():
-    w, report = finish(W, parity, alx.between(-0.02, 0.02), 0.95)
-    assert report.feasible is None and 0.015 < report.constraints["constraint"].value <= 0.02
-
-
 @pytest.mark.parametrize(
     ("values", "options", "message"),
     [
@@ -179,7 +175,7 @@ def test_a_sample_too_small_to_show_the_bound_is_only_brought_inside():
         (lambda w, b: parity(w, b).replace(value=w.sum()), {"batches": [(X, GROUP)] * 2}, "cannot be pooled"),
         (parity, {"batches": {"x": X}}, r"list of batches.*\[batch\]"),
         (parity, {"batches": iter([])}, "empty"),
-        (lambda w: w, {}, r"values_fn has shape \(3,\)"),
+        (lambda w: w, {}, r"terms has shape \(3,\)"),
         (0.5, {}, "must be a function"),
     ],
 )

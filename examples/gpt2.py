@@ -12,6 +12,13 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+# The settings that change the logits, and the values that this code computes. The first of each is the default.
+SUPPORTED = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh"),  # Two names for GELU's approximation by tanh.
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "tie_word_embeddings": (True,),
+}
 
 
 class Model(struct.PyTreeNode):
@@ -33,6 +40,9 @@ def load(name):
     config = json.loads((folder / "config.json").read_text())
     if config.get("model_type") != "gpt2":
         raise ValueError(f"{name} is of type {config.get('model_type')!r}. Give a checkpoint of type 'gpt2'.")
+    for setting, values in SUPPORTED.items():
+        if config.get(setting, values[0]) not in values:
+            raise ValueError(f"{name} has {setting}={config[setting]!r}. Give a checkpoint that has {values[0]!r}.")
     saved = load_file(folder / "model.safetensors")
     flat = {key.removeprefix("transformer."): jnp.asarray(value, jnp.float32) for key, value in saved.items()}
     weights = unflatten_dict(flat, sep=".")

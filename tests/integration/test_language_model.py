@@ -106,6 +106,15 @@ def test_a_checkpoint_that_cannot_be_used_is_refused(tmp_path):
         (tmp_path / file).touch()
     with pytest.raises(ValueError, match="of type 'llama'"):
         gpt2.load(tmp_path)
+    for setting, value in {
+        "activation_function": "relu",
+        "scale_attn_weights": False,
+        "scale_attn_by_inverse_layer_idx": True,
+        "tie_word_embeddings": False,
+    }.items():
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", setting: value}))
+        with pytest.raises(ValueError, match=f"has {setting}={value!r}"):
+            gpt2.load(tmp_path)
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """Training under constraints with JAX and Optax."""
 
 from alx import methods, rates
-from alx.checkpoints import migrate
+from alx.checkpoints.serialization import migrate
 from alx.diagnostics.plotting import plot
 from alx.diagnostics.reporting import Report, report
 from alx.diagnostics.scalars import metrics
@@ -11,9 +11,8 @@ from alx.measurement.measurement import Measurement
 from alx.measurement.pooling import pool
 from alx.measurement.uncertainty import interval
 from alx.multipliers.constraints import at_least, at_most, between, equal_to, init
-from alx.multipliers.gradients import value_and_grad
+from alx.multipliers.gradients import read_gradients, value_and_grad
 from alx.multipliers.penalty import penalty, pressure
-from alx.multipliers.readings import read_gradients
 from alx.multipliers.state import DualState
 from alx.multipliers.update import observe
 from alx.projection.layer import Outcome, project

@@ -1,30 +1,19 @@
 """Arithmetic that stays finite."""
 
-from typing import Any
-
 import jax.numpy as jnp
-from jax import Array, lax
-
-
-def is_finite(x: Array) -> Array:
-    """`jnp.isfinite`, read off the exponent's bits, since fast math takes every float to be finite."""
-    return exponent(x) < jnp.finfo(x.dtype).maxexp
-
-
-def exponent(x: Array) -> Array:
-    """⌊log₂|x|⌋ as an int16, read off its bits. That of 0 is below any other."""
-    info = jnp.finfo(x.dtype)
-    biased = lax.bitcast_convert_type(x, jnp.dtype(f"int{info.bits}")) >> info.nmant & (2**info.nexp - 1)
-    return (biased + info.minexp - 1).astype(jnp.int16)
+from jax import Array
 
 
 def plus(count: Array, more: Array | int) -> Array:
-    """An integer count that stops at its greatest value, rather than wrap."""
+    """count + more, which stops at the integer type's greatest value and does not wrap around."""
     return count + jnp.minimum(jnp.asarray(more, count.dtype), jnp.iinfo(count.dtype).max - count)
 
 
 def greatest(x: Array, among: Array) -> Array:
-    """Marks the greatest of some elements. `x == x.max()` may mark none, as XLA can round the two differently."""
+    """A mask that marks the greatest element of `x` among those that `among` marks.
+
+    `x == x.max()` could mark none, because XLA may compute `x` twice and round the two differently.
+    """
     return among & (jnp.arange(x.size).reshape(x.shape) == jnp.argmax(jnp.where(among, x, -jnp.inf)))
 
 
@@ -37,9 +26,11 @@ def ramp(x: Array) -> Array:
     return jnp.clip(x, 0, 1)
 
 
-def toward(mean: Array | float, sample: Array | float, rate: Any) -> Array:
-    return mean + rate * (sample - mean)  # A constant stays exactly itself.
+def toward(mean: Array | float, sample: Array | float, rate: Array | float) -> Array:
+    """One step of an exponential moving average. In this form the average of a constant is exactly that constant."""
+    return jnp.asarray(mean + rate * (sample - mean))
 
 
 def running_rms(rms: Array, sample: Array, rate: Array) -> Array:
-    return jnp.hypot(jnp.sqrt(1 - rate) * rms, jnp.sqrt(rate) * sample)  # Squares would overflow first.
+    """One step of an exponential moving root mean square, computed without the squares, which could overflow."""
+    return jnp.hypot(jnp.sqrt(1 - rate) * rms, jnp.sqrt(rate) * sample)

@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from alx._numerics import is_finite
-
 NO_OVERFLOW = 2.0**-40  # Scaled by this, a trillion finite numbers have a finite sum.
 T = TypeVar("T")
 PyTree = Any
@@ -19,12 +17,12 @@ def is_inexact(leaf: Any) -> bool:
 
 
 def all_finite(tree: PyTree) -> Array:
-    """Whether every number is finite. A CPU sums floats much faster than it reduces bools."""
+    """Whether every number is finite. It checks their sum, as a CPU adds floats much faster than it reduces bools."""
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
     reals = [part for leaf in leaves for part in ((leaf.real, leaf.imag) if jnp.iscomplexobj(leaf) else (leaf,))]
     wide = jnp.result_type(float)
     total = sum((jnp.sum(part.astype(wide) * NO_OVERFLOW) for part in reals), jnp.zeros((), wide))
-    return is_finite(jnp.sqrt(abs(total)))  # XLA copies a cheap sum into each use of the answer, but never a root.
+    return jnp.isfinite(total)
 
 
 def select(condition: Array, new: T, old: T) -> T:
@@ -75,3 +73,8 @@ def edit_nodes(tree: PyTree, kind: Any, edit: Callable[[Any], Any]) -> PyTree:
 
 def name_of(path: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
+
+
+def paths(tree: PyTree) -> list[tuple[str, tuple[int, ...]]]:
+    """The name and shape of each leaf. Unlike a tree's structure, these do not depend on its static fields."""
+    return [(name_of(path), jnp.shape(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)]

@@ -99,7 +99,7 @@ def was_met(run: Run) -> Any:
 
 
 def ran_on_values_alone(run: Run) -> Any:
-    return run.state.method.lacks_readings(run.state.shared_memory)
+    return getattr(run.state.method, "lacks_readings", lambda _: False)(run.state.shared_memory)
 
 
 def has_levelled_off(run: Run) -> Any:

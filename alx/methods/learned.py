@@ -99,9 +99,9 @@ class Network(Method):
         return self.size.init(multiplier, False)
 
     def penalty_all(
-        self, multiplier: Array, memory: PyTree, shared: Learner, violation: Array, scale: Array, equality: bool
+        self, multiplier: Array, memory: PyTree, shared: Learner, violation: Array, equality: bool
     ) -> Array:
-        return self.size.penalty_all(multiplier, memory, shared.size, violation, scale, False)
+        return self.size.penalty_all(multiplier, memory, shared.size, violation, False)
 
     def admit(self, violation: Array) -> Array:
         return self.size.admit(violation)
@@ -118,14 +118,8 @@ class Network(Method):
     def reads_gradients(self) -> bool:  # type: ignore[override]
         return self.size.reads_gradients
 
-    def wants_reading(self, shared: Learner, states: int) -> Array:
-        return self.size.wants_reading(shared.size, states)
-
     def read(self, shared: Learner, reading: Reading) -> Learner:
         return shared._replace(size=self.size.read(shared.size, reading))
-
-    def lacks_readings(self, shared: Learner) -> bool:
-        return self.size.lacks_readings(shared.size)
 
     def coefficient(self, memory: PyTree) -> Array:
         return self.size.coefficient(memory)

@@ -24,7 +24,6 @@ class Feedback(NamedTuple):
         equality: Whether the constraint is an equality, as a Python bool.
         observations: How many the window holds.
         shared: The memory that all the state's multipliers share.
-        scale: 1, or less for an element whose bound and violations are both far smaller than others of its state.
     """
 
     violation: Array
@@ -35,29 +34,24 @@ class Feedback(NamedTuple):
     floor: Array
     ceiling: Array
     equality: bool
-    observations: Any = 1
+    observations: Array | int = 1
     shared: PyTree = None
-    scale: Any = 1.0
 
     def clip(self, multiplier: Array) -> Array:
         """The nearest allowed multiplier."""
         return jnp.clip(multiplier, self.floor, self.ceiling)
 
-    def in_one_unit(self) -> "Feedback":
-        """The same for v / scale, whose multiplier is λ·scale."""
-        values = {name: getattr(self, name) / self.scale for name in ("violation", "bound")}
-        return self._replace(**values, floor=self.floor * self.scale, ceiling=self.ceiling * self.scale, scale=1.0)
-
 
 class Reading(NamedTuple):
-    """How the loss's gradient p stands to the constraint's gradient q. `read_gradients` makes one.
+    """A comparison of the loss's gradient p with the constraint's gradient q. `read_gradients` makes one.
 
-    Each parameter counts by √|p·q|, so only those that both gradients touch have a say. If there are none,
-    all the figures are 0.
+    Each parameter has the weight √|p·q|, so only those on which both the loss and the constraint depend are counted.
+    If there are none, all the figures are 0.
 
     Attributes:
         ratio: The geometric mean of |p / q|. At a KKT point with no other constraint it is λ.
-        opposition: From 1 if p and q pull every parameter opposite ways, to −1 if they pull each the same way.
+        opposition: The negative of their alignment: 1 if p and q have opposite signs for every parameter, and −1 if
+            they have the same sign.
         slope: The geometric mean of |q|.
         taken: False for a step on which the gradients were not read.
     """
@@ -94,7 +88,7 @@ class Method(struct.PyTreeNode, kw_only=True):
     Attributes:
         update_examples: The cadence when `observe` is given none: 1 updates at every observation, 0 never.
         max_multiplier: A cap on |λ|, or None.
-        reads_gradients: Whether the class has a use for a `Reading`. If not, none is ever paid for.
+        reads_gradients: Whether the class defines `read`. If not, no `Reading` is computed for it.
         needs_features: Whether the class refuses values that come without `features`.
 
     Example:
@@ -122,7 +116,7 @@ class Method(struct.PyTreeNode, kw_only=True):
         return multiplier * violation
 
     def admit(self, violation: Array) -> Array:
-        """What enters the window when `violation` is observed."""
+        """What is added to the window when `violation` is observed."""
         return violation
 
     def update(self, multiplier: Array, memory: PyTree, feedback: Feedback) -> tuple[Array, PyTree]:
@@ -133,21 +127,19 @@ class Method(struct.PyTreeNode, kw_only=True):
         """The memory that the method keeps once for all the multipliers of a state."""
         return None
 
-    def penalty_all(
-        self, multiplier: Array, memory: PyTree, shared: PyTree, violation: Array, scale: Array, equality: bool
-    ) -> Array:
-        """`penalty` on arrays, for a method whose penalty reads the shared memory. `scale` is as in `Feedback`."""
+    def penalty_all(self, multiplier: Array, memory: PyTree, shared: PyTree, violation: Array, equality: bool) -> Array:
+        """`penalty` on whole arrays, for a method whose penalty reads the shared memory."""
         return mapped(lambda lam, own, v: self.penalty(lam, own, v, equality), violation)(multiplier, memory, violation)
 
     def update_all(
         self, multiplier: Array, memory: PyTree, feedback: Feedback, seen: Array
     ) -> tuple[Array, PyTree, PyTree]:
-        """`update` on arrays, with the next shared memory. Only the results for those `seen` are used."""
+        """`update` on whole arrays. It also returns the next shared memory. Only the results where `seen` are used."""
 
         def update(multiplier: Array, memory: PyTree, own: dict[str, Any]) -> tuple[Array, PyTree]:
             return self.update(multiplier, memory, feedback._replace(**own))
 
-        names = "violation", "updates", "steps", "bound", "observations", "scale"
+        names = "violation", "updates", "steps", "bound", "observations"
         own = {name: getattr(feedback, name) for name in names}
         return *mapped(update, seen)(multiplier, memory, own), feedback.shared
 
@@ -155,20 +147,11 @@ class Method(struct.PyTreeNode, kw_only=True):
         """How each multiplier is spread over the samples, and the next shared memory. By default, all on the worst."""
         sign = jnp.sign(samples.violation) if samples.equality else 1
         excess = jnp.where(samples.share > 0, sign * samples.violation, -jnp.inf)
-        # By place. XLA may compute the values twice and round them differently, so that none equals their maximum.
         return sign * nn.one_hot(excess.argmax(0), len(excess), dtype=excess.dtype, axis=0), shared
 
-    def wants_reading(self, shared: PyTree, states: int) -> Array:
-        """Whether to read the gradients at this step, when there are this many states to pay for."""
-        return jnp.array(self.reads_gradients)
-
     def read(self, shared: PyTree, reading: Reading) -> PyTree:
-        """The shared memory, with a reading taken in."""
+        """The next shared memory, given a comparison of the gradients."""
         return shared
-
-    def lacks_readings(self, shared: PyTree) -> bool:
-        """Whether the rule has had to do without readings that it could use. The report then says so."""
-        return False
 
     def coefficient(self, memory: PyTree) -> Array:
         """ρ, the coefficient of the penalty's quadratic term."""

@@ -1,6 +1,6 @@
 """The functions that state a constraint."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,13 +9,11 @@ from jax.typing import ArrayLike
 
 from alx import _checks, _trees, methods
 from alx.methods import Method
-from alx.multipliers import limits
 from alx.multipliers.history import History, Summary
-from alx.multipliers.sides import Kind, side_multipliers
-from alx.multipliers.state import DualState, Rows, Shared, checked_method, first_memory, state_of
+from alx.multipliers.sides import Bound, Kind, checked_bound, checked_multiplier, initial_bounds
+from alx.multipliers.state import DualState, Rows, Shared, checked_method, initial_memory, on_schedule
 from alx.multipliers.window import Clock, Window
 
-Bound = ArrayLike | Callable[[Any], ArrayLike]
 Shape = int | Sequence[int] | None
 Names = Sequence[Any] | None
 
@@ -29,9 +27,9 @@ def init(
     """The classic controller for g ≤ tolerance, which is `at_most` with `methods.rectified`.
 
     With v = g − tolerance, the penalty is λ·[v]₊ + ρ/2·[v]₊² and an update sets λ ← [λ + ρ·mean(v)]₊.
-    It updates only when `observe` is given `update_examples` or `force`. This rectified penalty is not
-    the smooth Powell-Hestenes-Rockafellar one, `methods.phr`: its kink makes λ settle above the KKT
-    multiplier.
+    `observe` updates it only when given `update_examples` or `force`; `value_and_grad` and `constrained` update it at
+    every step. This rectified penalty is not the smooth Powell-Hestenes-Rockafellar one, `methods.phr`: its kink makes
+    λ settle above the KKT multiplier.
 
     Args:
         tolerance: The bound on g.
@@ -127,24 +125,27 @@ def between(
 
 
 def _state(
-    kind: Kind, sides: dict[str, Any], shape: Shape, method: Method | None, start: Any, names: Names
+    kind: Kind, sides: dict[str, Bound], shape: Shape, method: Method | None, multiplier_init: ArrayLike, names: Names
 ) -> DualState:
     method = checked_method(methods.auto() if method is None else method)
-    shape = _shape(np.shape(names) if shape is None and names is not None else shape, limits.first(sides))
+    shape = _shape(np.shape(names) if shape is None and names is not None else shape, initial_bounds(sides))
     if names is not None and np.shape(names) != shape:
         raise ValueError(f"names has shape {np.shape(names)}, but the constraint has shape {shape}.")
-    bound, schedules = limits.checked(kind, sides, shape)
-    multiplier = side_multipliers(kind, limits.multiplier("multiplier_init", kind, start, shape))
-    # A traced setting that would have been refused turns the bound, and so the penalty, to NaN.
-    bound = _checks.poison(_trees.all_finite(method) & jnp.isfinite(multiplier), bound)
+    bound, schedules = checked_bound(kind, sides, shape)
+    multiplier = checked_multiplier("multiplier_init", kind, multiplier_init, shape)
+    if _checks.is_traced((method, multiplier)):
+        # A traced setting cannot be refused. A bad one is NaN, and turns the bound, and so the penalty, to NaN.
+        bound = _checks.poison(_trees.all_finite(method) & jnp.isfinite(multiplier), bound)
     rows = Rows(
-        multiplier, bound, Window.empty(bound.shape), first_memory(kind, method, multiplier), History.empty(shape)
+        multiplier, bound, Window.empty(bound.shape), initial_memory(kind, method, multiplier), History.empty(shape)
     )
-    shared = Shared(method, Clock.at_start(), method.init_shared(), Summary.at_start(), jnp.zeros((), jnp.int32))
-    return state_of(kind, rows, shared, None if names is None else tuple(map(str, np.ravel(names))), schedules)
+    shared = Shared(method, (), Clock.at_start(), method.init_shared(), Summary.at_start())
+    labels = None if names is None else tuple(map(str, np.ravel(names)))
+    is_rounded = any(getattr(side, "dtype", None) in (jnp.bfloat16, jnp.float16) for side in sides.values())
+    return on_schedule(DualState(*_trees.copy((rows, shared)), kind, labels, schedules, is_rounded=is_rounded))
 
 
-def _shape(shape: Any, sides: dict[str, Any]) -> tuple[int, ...]:
+def _shape(shape: Shape, sides: dict[str, Any]) -> tuple[int, ...]:
     if shape is None:
         shapes = [array.shape for array in sides.values()]
         try:

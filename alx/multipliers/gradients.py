@@ -1,128 +1,107 @@
-"""`value_and_grad`: a constrained step in one call."""
+"""`value_and_grad`: `penalty`, `jax.grad` and `observe` in one call, with readings of the gradients.
 
+A reading compares the loss's gradient with a constraint's gradient. Their ratio tells the default method how large λ
+must be to matter. It costs extra backward passes, so it is taken on few steps.
+"""
+
+import contextlib
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar, Unpack
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from alx import _checks, _replicas, _trees
+from alx._numerics import ratio
 from alx._replicas import AxisName
-from alx._trees import PyTree
+from alx._trees import PyTree, is_inexact, select
 from alx.measurement.measurement import Measurement, checked
 from alx.measurement.pooling import over_replicas
 from alx.methods.protocol import Reading
 from alx.multipliers.penalty import differentiable, terms_of, total
-from alx.multipliers.readings import readings_when_due
-from alx.multipliers.state import pair_up
-from alx.multipliers.update import CadenceOptions, Duals, observe
+from alx.multipliers.state import DualState, pair_up
+from alx.multipliers.update import Batch, Duals, observe_batch
+
+READING_GROWTH = 1 / 8  # The gradients are read again when the run has grown by this share of its length,
+LONGEST_GAP = 200  # or after this many steps, if that comes first.
 
 T = TypeVar("T")
 
 
 class Step(Protocol):
     def __call__(
-        self, params: PyTree, duals: Duals, *args: Any, **cadence: Unpack[CadenceOptions]
+        self,
+        params: PyTree,
+        duals: Duals,
+        *args: Any,
+        num_examples: ArrayLike = 1,
+        update_examples: int | None = None,
+        world_size: int = 1,
+        force: ArrayLike | None = None,
+        loss_scale: ArrayLike | None = None,
+        **kwargs: Any,
     ) -> tuple[Any, PyTree, Duals]: ...
 
 
 def value_and_grad(terms: Callable[..., Any], has_aux: bool = False, axis_name: AxisName = None) -> Step:
     """`penalty`, `jax.grad` and `observe` in one call. It is the way to get the most from `auto`.
 
-    Now and then it also takes the loss's and each constraint's gradient apart, on the same batch, and hands
-    `observe` a reading of them. That is about 55 times in the first 3,000 steps, and once in 200 after.
+    On a few steps it also takes the loss's and each constraint's gradient separately, on the same batch, and gives
+    `observe` a comparison of them (see `read_gradients`). That is about 55 times in the first 3,000 steps, and once
+    in 200 after.
 
     Args:
-        terms: `terms(params, *args)` returns the loss and what `penalty` takes. The loss may be a `Measurement`
-            with a surrogate, as in a policy gradient.
+        terms: `terms(params, *args, **kwargs)` returns the loss and what `penalty` takes. The loss may be a
+            `Measurement` with a surrogate, as in a policy gradient. Its side effects happen once a step.
         has_aux: Whether `terms` returns a third thing, to be passed on as it is.
         axis_name: The replica axis. The loss, the values and the gradient are all reduced over it.
 
     Returns:
-        A function `(params, duals, *args) -> (loss, grads, duals)`, with `(loss, aux)` first if `has_aux`. `grads`
-        is the gradient of the loss plus the penalty, `loss` has no penalty in it, and `duals` has observed this
-        batch. It takes `num_examples`, `update_examples`, `world_size` and `force` by keyword, for `observe`.
+        A function `(params, duals, *args, **kwargs) -> (loss, grads, duals)`, with `(loss, aux)` first if `has_aux`.
+        `grads` is the gradient of the loss plus the penalty, `loss` has no penalty in it, and `duals` has observed
+        this batch. Five keywords are its own, and all others go to `terms`. `num_examples`, `update_examples`,
+        `world_size` and `force` are for `observe`; given neither `update_examples` nor `force`, a method with no
+        cadence updates at every step. `loss_scale` is for float16: the backward pass is multiplied by it, and `grads`
+        is divided by it again.
 
     Example:
         >>> step = alx.value_and_grad(lambda w, target: ((w - target) ** 2, w))
-        >>> loss, gradient, dual = step(2.0, alx.at_most(1.0, multiplier_init=0.5), 3.0)
+        >>> loss, gradient, dual = step(2.0, alx.at_most(1.0, multiplier_init=0.5, method=alx.methods.pid()), 3.0)
         >>> float(loss), float(gradient), int(dual.clock.updates)
         (1.0, -1.5, 1)
     """
     if not callable(terms):
         raise TypeError(f"terms must be a function of (params, *args) that returns (loss, values), but got {terms!r}.")
 
-    def step(params: PyTree, duals: Duals, *args: Any, **cadence: Unpack[CadenceOptions]) -> tuple[Any, PyTree, Duals]:
+    def step(
+        params: PyTree,
+        duals: Duals,
+        *args: Any,
+        num_examples: ArrayLike = 1,
+        update_examples: int | None = None,
+        world_size: int = 1,
+        force: ArrayLike | None = None,
+        loss_scale: ArrayLike | None = None,
+        **kwargs: Any,
+    ) -> tuple[Any, PyTree, Duals]:
         def evaluate(params: PyTree) -> tuple[Array, PyTree, Any]:
-            loss, values, *aux = _returned(terms(params, *args), has_aux)
+            loss, values, *aux = _returned(terms(params, *args, **kwargs), has_aux)
             return _pooled_loss(loss, axis_name), values, aux
 
-        loss, _, aux, grads, violations, reading = differentiate(evaluate, params, duals, axis_name)
-        duals, _ = observe(duals, violations, loss=loss, reading=reading, axis_name=axis_name, **cadence)
-        return (loss, *aux) if has_aux else loss, grads, duals
+        found = differentiate(evaluate, params, duals, axis_name, loss_scale=loss_scale)
+        batch = Batch.of(num_examples, False if force is None else force, found.loss)
+        cadence = update_examples, world_size, axis_name
+        duals, _ = observe_batch(
+            duals, found.violations, batch, found.readings, *cadence, fallback_cadence=1 if force is None else 0
+        )
+        return (found.loss, *found.aux) if has_aux else found.loss, found.grads, duals
 
     return step
-
-
-def differentiate(
-    evaluate: Callable[[PyTree], tuple[Array, PyTree, Any]],
-    params: PyTree,
-    duals: PyTree,
-    axis_name: AxisName,
-    finish: Callable[[PyTree, Array], PyTree] = lambda gradient, share: gradient,
-) -> tuple[Array, Array, Any, PyTree, PyTree, PyTree]:
-    """Differentiate `evaluate`, which returns a pooled loss, the values and anything else. It is called once.
-
-    Returns the loss, the penalty, that third thing, the gradient of loss + penalty, the violations and the
-    readings. Every gradient goes through `finish`, along with how much of the loss is in it.
-    """
-    entries, structure = pair_up(duals, None, "duals")
-
-    def outputs(params: PyTree) -> tuple[tuple[Array, Array], Any]:
-        loss, values, aux = evaluate(params)
-        terms, _ = terms_of(duals, values, axis_name)
-        parts = jnp.stack([loss, *(term.pressure for term in terms)])
-        aux = jax.tree.map(lambda leaf: leaf if _checks.is_traced(leaf) else Constant(leaf), aux)
-        return (parts, total(terms)), (loss, aux, [term.violation for term in terms])
-
-    # Compiled, a reading runs the forward pass again. To share that, every step would have to store all of it.
-    shared = None if _checks.is_traced((params, duals)) else jax.vjp(outputs, params, has_aux=True)
-    traced_once = jax.jit(outputs)
-
-    def descend(mix: Array, of_penalty: float) -> tuple[PyTree, Array, Any]:
-        (parts, penalty), pull, rest = shared or jax.vjp(traced_once, params, has_aux=True)
-        (gradient,) = pull((jnp.zeros_like(parts) + mix, jnp.zeros_like(penalty) + of_penalty))
-        return finish(_replicas.mean_gradient(gradient, axis_name), mix[0]), penalty, rest
-
-    readings = readings_when_due([dual for _, dual, _ in entries], lambda mix: descend(mix, 0.0)[0])
-    loss_alone = jnp.zeros(len(entries) + 1).at[0].set(1)
-    grads, penalty, (loss, aux, violations) = _after(readings, lambda: descend(loss_alone, 1.0))
-    aux = _trees.edit_nodes(aux, Constant, lambda constant: constant.value)
-    return loss, penalty, aux, grads, structure.unflatten(violations), structure.unflatten(readings)
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, eq=False)
-class Constant:
-    """Carries what is not traced, and may be no array, out of a traced function."""
-
-    value: Any
-
-
-def _after(readings: list[Reading | None], function: Callable[[], T]) -> T:
-    """`function()`, in a branch that waits for the readings. XLA would else need memory for both at once."""
-    ratios = [reading.ratio for reading in readings if reading]
-    if not _checks.is_traced(ratios):
-        return function()
-    never = (jnp.array(ratios) < 0).any()
-    return lax.cond(never, lambda: jax.tree.map(_blank, function()), function)
-
-
-def _blank(leaf: Any) -> Any:
-    """Typed as `leaf` is, without the work of computing it."""
-    return leaf if getattr(leaf, "dtype", None) == jax.dtypes.float0 else jnp.zeros_like(leaf)
 
 
 def _returned(result: Any, has_aux: bool) -> tuple[Any, ...]:
@@ -133,7 +112,197 @@ def _returned(result: Any, has_aux: bool) -> tuple[Any, ...]:
     return tuple(result)
 
 
-def _pooled_loss(loss: Any, axis_name: AxisName) -> Array:
+def _pooled_loss(loss: ArrayLike | Measurement, axis_name: AxisName) -> Array:
     _checks.single_float("The loss", loss.value if isinstance(loss, Measurement) else loss)
     (measured,), _ = over_replicas([checked("The loss", loss, ())], None, axis_name)
     return differentiable(measured.value, measured.surrogate)
+
+
+class Differentiated(NamedTuple):
+    """What `differentiate` returns. `grads` is the gradient of loss + penalty."""
+
+    loss: Array
+    penalty: Array
+    aux: Any
+    grads: PyTree
+    violations: PyTree
+    readings: PyTree
+
+
+def differentiate(
+    evaluate: Callable[[PyTree], tuple[Array, PyTree, Any]],
+    params: PyTree,
+    duals: PyTree,
+    axis_name: AxisName,
+    complete: Callable[[PyTree, Array], PyTree] = lambda gradient, loss_weight: gradient,
+    loss_scale: ArrayLike | None = None,
+) -> Differentiated:
+    """Differentiate the loss plus the penalty, and take the readings that are due.
+
+    `evaluate(params)` returns the pooled loss, the constrained values and anything else. It is traced once. Each
+    gradient is passed through `complete`, along with the weight of the loss in it. `constrained` uses that to add the
+    loss's gradient, which it is given and does not compute.
+    """
+    entries, structure = pair_up(duals, None, "duals")
+    scale = 1.0 if loss_scale is None else _checks.single_float("loss_scale", loss_scale)
+
+    def outputs(params: PyTree) -> tuple[tuple[Array, Array], Any]:
+        loss, values, aux = evaluate(params)
+        terms, _ = terms_of(duals, values, axis_name)
+        parts = jnp.stack([loss, *(term.pressure for term in terms)])
+        aux = jax.tree.map(lambda leaf: leaf if _checks.is_traced(leaf) else _Static(leaf), aux)
+        return (parts, total(terms)), (loss, aux, [term.violation for term in terms])
+
+    forward = _forward_pass(outputs, params, is_traced=_checks.is_traced((params, duals)))
+
+    def gradient_of(weights: Array, penalty_weight: float) -> tuple[PyTree, Array, Any]:
+        """The gradient of weights · (the loss, each state's pressure) + penalty_weight · penalty."""
+        (parts, penalty), pullback, rest = forward()
+        # Adding to zeros gives each cotangent the sharding and the replica axes of its output.
+        cotangent = jnp.zeros_like(parts) + scale * weights, jnp.zeros_like(penalty) + scale * penalty_weight
+        gradient = _replicas.mean_gradient(pullback(cotangent)[0], axis_name)
+        if loss_scale is not None:
+            gradient = jax.tree.map(lambda g: _divided(g, scale) if is_inexact(g) else g, gradient)
+        return complete(gradient, weights[0]), penalty, rest
+
+    readings = _readings_when_due([dual for _, dual, _ in entries], lambda weights: gradient_of(weights, 0.0)[0])
+    loss_alone = jnp.eye(len(entries) + 1)[0]
+    grads, penalty, (loss, aux, violations) = _after(readings, lambda: gradient_of(loss_alone, 1.0))
+    aux = _trees.edit_nodes(aux, _Static, lambda static: static.value)
+    return Differentiated(loss, penalty, aux, grads, structure.unflatten(violations), structure.unflatten(readings))
+
+
+def _divided(gradient: Array, scale: ArrayLike) -> Array:
+    with jax.numpy_dtype_promotion("standard"):  # The scale itself may be too large for float16.
+        return (gradient / scale).astype(gradient.dtype)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Static:
+    """Carries a part of `aux` that is not traced, such as a string, out of a traced function."""
+
+    value: Any
+
+
+def _forward_pass(outputs: Callable[[PyTree], Any], params: PyTree, is_traced: bool) -> Callable[[], Any]:
+    """A function that returns `jax.vjp(outputs, params)`, for each gradient to call.
+
+    In a compiled step, each call runs the forward pass again. Sharing one pass would make every step store all of its
+    intermediate values, even a step with no reading. One pass is shared outside jit, where nothing is gained by
+    repeating it, and when it has side effects, which must happen once. A collective over replicas is no side effect.
+    """
+    if is_traced:
+        outputs = jax.jit(outputs)
+        if all(type(effect).__name__ == "NamedAxisEffect" for effect in outputs.trace(params).jaxpr.effects):
+            return lambda: jax.vjp(outputs, params, has_aux=True)
+    shared = jax.vjp(outputs, params, has_aux=True)
+    return lambda: shared
+
+
+def _after(readings: list[Reading | None], function: Callable[[], T]) -> T:
+    """`function()`, computed after the readings. XLA would otherwise reserve memory for both at once.
+
+    The branch depends on the readings through a condition that is never true, as a ratio is never negative.
+    """
+    ratios = [reading.ratio for reading in readings if reading]
+    if not _checks.is_traced(ratios):
+        return function()
+
+    def zeros() -> T:
+        return jax.tree.map(lambda x: x if jnp.result_type(x) == jax.dtypes.float0 else jnp.zeros_like(x), function())
+
+    return lax.cond((jnp.array(ratios) < 0).any(), zeros, function)
+
+
+def read_gradients(loss_gradient: PyTree, pressure_gradient: PyTree) -> Reading:
+    """Compare two gradients, for `observe(reading=...)` in a step that you build by hand.
+
+    `value_and_grad` and `constrained` do this by themselves. It need not be done at every step: they read at each
+    of the first eight, then whenever the run has grown by an eighth, and at least once in 200.
+
+    Args:
+        loss_gradient: The gradient of the loss alone. With replicas, both gradients must already be averaged.
+        pressure_gradient: The gradient of one state's `pressure`.
+
+    Example:
+        >>> dual, w = alx.at_most(1.0), jnp.array([0.6, 0.8])
+        >>> q = jax.grad(lambda w: alx.pressure(dual, w @ w))(w)
+        >>> reading = alx.read_gradients(w - jnp.array([1.2, 1.6]), q)
+        >>> print(f"{reading.ratio:.2f} {reading.opposition:.2f}")
+        0.50 1.00
+        >>> dual, _ = alx.observe(dual, 0.0, reading=reading)
+    """
+    pairs = zip(jax.tree.leaves(loss_gradient), jax.tree.leaves(pressure_gradient), strict=True)
+    sums = [_weighted_sums(p, q) for p, q in pairs if is_inexact(p) and is_inexact(q)]
+    weight, log_p, log_q, alignment = jnp.sum(jnp.array(sums, float).reshape(-1, 4), 0)
+
+    def geometric_mean(logarithms: Array) -> Array:
+        return jnp.where(weight == 0, 0, jnp.exp(ratio(logarithms, weight)))
+
+    return Reading(geometric_mean(log_p - log_q), -ratio(alignment, weight), geometric_mean(log_q), jnp.array(True))
+
+
+def _weighted_sums(p: Array, q: Array) -> list[Array]:
+    """With the weights w = √|p·q|: Σw, Σw·log|p|, Σw·log|q| and Σw·sign(p·q)."""
+    p, q = (jnp.asarray(x, complex if jnp.iscomplexobj(x) else float) for x in (p, q))
+    weight = jnp.sqrt(abs(p)) * jnp.sqrt(abs(q))
+    logs = [jnp.log(jnp.where(weight == 0, 1, abs(x))) for x in (p, q)]
+    return [weight.sum(), *(jnp.sum(weight * x) for x in (*logs, (jnp.sign(p) * jnp.sign(q).conj()).real))]
+
+
+def is_reading_due(steps: Array, readers: int = 1) -> Array:
+    """Whether to read the gradients after this many steps.
+
+    Each of the `readers` states costs a backward pass of its own, so the gaps are stretched by √readers.
+    """
+    growth, longest = READING_GROWTH * readers**0.5, math.ceil(LONGEST_GAP * readers**0.5)
+    early = [0]
+    while early[-1] * growth < longest:
+        early.append(early[-1] + max(math.ceil(early[-1] * growth), 1))
+    return jnp.isin(steps, jnp.array(early, steps.dtype)) | (steps > early[-1]) & ((steps - early[-1]) % longest == 0)
+
+
+class _Passes(NamedTuple):
+    """The state of the loop over backward passes. In `pending` and `readings`, entry 0 is the loss's."""
+
+    pending: Array
+    loss_gradient: list[Array]
+    readings: Reading
+
+
+def _readings_when_due(states: list[DualState], gradient_of: Callable[[Array], PyTree]) -> list[Reading | None]:
+    """A reading for each state whose method uses them. One that is not due costs nothing, and is not `taken`.
+
+    `gradient_of(weights)` is the gradient of weights · (the loss, each state's pressure).
+    """
+    reads = [state.method.reads_gradients for state in states]
+    if not any(reads):
+        return [None] * len(states)
+    due = jnp.array(reads) & is_reading_due(jnp.stack([state.clock.steps for state in states]), sum(reads))
+    due = jnp.append(due.any(), due)
+    not_taken = Reading._make(jnp.zeros(len(due), dtype) for dtype in (float, float, float, bool))
+
+    def float_gradient(weights: Array) -> list[Array]:
+        return [jnp.asarray(leaf) for leaf in jax.tree.leaves(gradient_of(weights)) if is_inexact(leaf)]
+
+    def next_pass(passes: _Passes) -> _Passes:
+        now = jnp.arange(len(due)) == jnp.argmax(passes.pending)
+        gradient = float_gradient(now.astype(float))
+        loss_gradient = select(now[0], gradient, passes.loss_gradient)
+        readings = select(now, read_gradients(loss_gradient, gradient), passes.readings)
+        return _Passes(passes.pending & ~now, loss_gradient, readings)
+
+    def in_branch(passes: _Passes) -> _Passes:
+        # Inside a branch, XLA cannot move the forward pass out of the loop, where all its results would be stored.
+        return lax.cond(passes.pending[1:].any(), next_pass, lambda p: p._replace(pending=not_taken.taken), passes)
+
+    def all_passes() -> Reading:
+        # The loop compiles one backward pass for all the states. These zeros have a gradient's types and sharding.
+        start = _Passes(due, optax.tree.zeros_like(float_gradient(jnp.zeros(len(due)))), not_taken)
+        return lax.while_loop(lambda passes: passes.pending.any(), in_branch, start).readings
+
+    # Outside jit the loop runs in Python, because it would otherwise be compiled again at every call.
+    with contextlib.nullcontext() if _checks.is_traced(due) else jax.disable_jit():
+        readings = lax.cond(due[0], all_passes, lambda: not_taken)
+    return [Reading(*(field[i] for field in readings)) if wanted else None for i, wanted in enumerate(reads, 1)]

@@ -11,10 +11,14 @@ from jax import Array
 
 from alx._numerics import plus, ratio, running_rms, toward
 from alx._trees import all_finite, select
-from alx.multipliers.sums import Sum
+from alx.measurement.measurement import Measurement
+from alx.measurement.pooling import weights_of
+from alx.multipliers.sides import Kind, least_side, to_sides, violation_of
+from alx.multipliers.window import Sum
 
 FIFTH, TENTH, FORTIETH = 5, 10, 40  # Of the run: about what an average spans.
 FEWEST = 5  # Readings that it takes to see whether they are noisy.
+FORGOTTEN = 1e-3  # An old breach is forgotten once it has faded to this share of the slack in the latest batch.
 SETTLING = 20  # Steps in a row that λ stays near its average before that counts as its level.
 
 
@@ -54,7 +58,7 @@ class History(NamedTuple):
 
     @classmethod
     def empty(cls, shape: tuple[int, ...]) -> "History":
-        return cls._make([jnp.zeros(shape)] * (len(cls._fields) - 1) + [jnp.zeros(shape, jnp.int16)])
+        return cls._make([jnp.zeros(shape)] * (len(cls._fields) - 1) + [jnp.zeros(shape, jnp.int32)])
 
     def add(
         self, value: Array, share: Array, excess_at: Callable[[Array], Array], multiplier: Array, count: Array
@@ -145,3 +149,25 @@ class Summary(NamedTuple):
             one_class=jnp.where(one_class, plus(self.one_class, 1), 0),
         )
         return select(taken.any() & all_finite(added), added, self)
+
+
+def worst_recent_violation(kind: Kind, bound: Array, history: History, observations: Array, seen: Measurement) -> Array:
+    """What the history records of fresh samples: the worst one's violation, or a recent breach that has yet to fade.
+
+    The report averages what is recorded. So a rare breach must outlast its batch, and breaches of opposite sides must
+    not cancel.
+    """
+    excess = jnp.where(least_side(kind, weights_of(seen)) > 0, _worst_side(kind, seen.value), -jnp.inf)
+    place = jnp.argmax(excess, 0, keepdims=True)
+    worst = jnp.take_along_axis(seen.value, to_sides(kind, place), 0)[0]
+    last = violation_of(kind, bound, history.latest)
+    now, before = excess.max(0), _worst_side(kind, last)
+    faded = before * (1 - rate_of(FORTIETH, least_side(kind, observations)))
+    stands = (faded > 0) & (faded > -FORGOTTEN * now) & jnp.isfinite(now)
+    # The old breach stays on its own side, and takes the greater of its faded size and the new excess.
+    further = jnp.where(stands, jnp.maximum(now, faded) - before, 0)
+    return jnp.where(to_sides(kind, stands), last + jnp.sign(last) * to_sides(kind, further), worst)
+
+
+def _worst_side(kind: Kind, violation: Array) -> Array:
+    return violation.max(-1) if kind == "between" else abs(violation) if kind == "equal_to" else violation

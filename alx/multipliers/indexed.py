@@ -1,8 +1,8 @@
-"""Measurements of a few rows of a large state, which is read and written in place.
+"""One multiplier for each example: a batch measures a few rows of a large state, which is updated in place.
 
-XLA copies a donated state unless every read of it is ordered before the write. Three things here see to that:
-`take_rows` reads through a buffer of its own, `after_reading` makes `observe` wait for `penalty`, and
-`on_every_row_if` goes by blocks in a loop.
+A step should cost time in proportion to the batch, not to the state. XLA updates a donated array in place only if it
+can see that every read of the array comes before the write, and otherwise it copies the array. `take_rows`,
+`after_reading` and `on_every_row_if` are written so that it can.
 """
 
 import dataclasses
@@ -13,71 +13,100 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from alx._numerics import ratio
-from alx._trees import all_finite, select
+from alx._trees import all_finite
 from alx.measurement.measurement import Measurement
 from alx.measurement.pooling import weights_of
 from alx.multipliers.state import DualState
 
-BLOCK = 4096  # Rows in one turn of a pass over them all: few enough to need no memory to speak of.
+BLOCK = 4096  # A pass over all the rows takes this many at a time, so that it needs little memory.
 
 
 def in_range(measured: Measurement, rows: int) -> Array:
     """Whether each entry of a checked measurement belongs to a row of the state."""
-    return (measured.index < rows).reshape(-1, *[1] * (measured.value.ndim - 1))
+    return _by_entry(measured.index < rows, measured.value)
 
 
 def over_repeats(measured: Measurement, usable: Array, rows: int) -> Measurement:
-    """One entry per distinct row, with the mean of its usable entries. Spare entries have a weight of 0."""
-    size = len(measured.index)
-    index, slot = jnp.unique(measured.index, return_inverse=True, size=size, fill_value=rows)
-    weight = weights_of(measured)
+    """The measurement with each row once, at the weighted mean of its usable entries.
+
+    The number of entries stays the same. Those left over have a weight of 0, and the index `rows`, past the last row.
+    """
+    order = jnp.argsort(measured.index)
+    index, weight = measured.index[order], weights_of(measured)
+    is_last = jnp.append(index[:-1] != index[1:], True)[: len(index)]
 
     def total(x: Array) -> Array:
-        return jax.ops.segment_sum(jnp.where(usable, x, 0), slot, size)
+        x = jnp.where(usable, x, 0).at[order].get(unique_indices=True)
+        return jnp.where(_by_entry(is_last, x), _segmented_cumsum(x, index), 0)
 
     pooled = total(weight)
     value, surrogate = jax.tree.map(
         lambda x: total(weight * x) * ratio(1, pooled), (measured.value, measured.surrogate)
     )
-    # Without weights a repeated row is still one observation.
-    return Measurement(value, surrogate, jnp.minimum(pooled, 1) if measured.weight is None else pooled, index)
+    # Without weights, a row that is repeated still counts as one observation.
+    weight = jnp.minimum(pooled, 1) if measured.weight is None else pooled
+    return Measurement(value, surrogate, weight, jnp.where(is_last, index, rows))
+
+
+def _segmented_cumsum(x: Array, index: Array) -> Array:
+    """The running sum of `x` within each run of equal entries of a sorted `index`.
+
+    `jax.ops.segment_sum` adds in no fixed order on a GPU, so replicas would round differently and drift apart.
+
+    References:
+        Hillis and Steele, 1986. Data parallel algorithms.
+    """
+    position = jnp.arange(len(index), dtype=jnp.int32)
+
+    def add_earlier(x: Array, distance: Array) -> tuple[Array, None]:
+        is_same_row = (position >= distance) & (index == jnp.roll(index, distance))
+        return x + jnp.where(_by_entry(is_same_row, x), jnp.roll(x, distance, 0), 0), None
+
+    return lax.scan(add_earlier, x, 2 ** position[: (len(index) - 1).bit_length()])[0]
+
+
+def _by_entry(flags: Array, like: Array) -> Array:
+    return flags.reshape(-1, *[1] * (like.ndim - 1))
 
 
 def take_rows(state: DualState, index: Array | None) -> DualState:
-    """The state of the given rows alone, or all of it for None."""
+    """The state of the given rows alone, or the whole state if `index` is None."""
     if index is None:
         return state
 
     def take(array: Array) -> Array:
+        # Writing the rows to a new buffer stops XLA from moving this read into a kernel that runs after the write.
         rows = array.at[index].get(mode="clip")
         return jnp.zeros_like(rows).at[jnp.arange(len(rows))].set(rows)
 
-    rows = {name: take(state.packed[name]) for name in state.form.layout.by_row}
-    return dataclasses.replace(state, packed=state.packed | rows)
+    return dataclasses.replace(state, rows=jax.tree.map(take, state.rows))
 
 
 def put_rows(state: DualState, index: Array, part: DualState) -> DualState:
-    """Write back what `take_rows` took, with all that the rows share. Spare entries are dropped."""
-    rows = {name: state.packed[name].at[index].set(part.packed[name], mode="drop") for name in state.form.layout.by_row}
-    return dataclasses.replace(state, packed=part.packed | rows)
+    """Write back the rows that `take_rows` took, and what the rows share. An index past the last row is dropped."""
+    rows = jax.tree.map(lambda whole, some: whole.at[index].set(some, mode="drop"), state.rows, part.rows)
+    return dataclasses.replace(part, rows=rows._replace(bound=state.rows.bound))  # An update never changes the bound.
 
 
 def after_reading(part: DualState, index: Array) -> Array:
-    """`index`, as a value that cannot be had before `part` has been read. A sound state is always finite."""
-    was_read = all_finite([part.packed[name].astype(float) for name in part.form.layout.by_row])
+    """`index`, made to depend on `part`, so that the write in `observe` must wait for the read in `penalty`.
+
+    A state's numbers are always finite, so the result equals `index`.
+    """
+    read = part.rows._replace(history=None)
+    was_read = all_finite([leaf.astype(float) for leaf in jax.tree.leaves(read)])
     return jnp.where(was_read, index, jnp.iinfo(index.dtype).max)
 
 
-def on_every_row_if(
-    condition: Array, change: Callable[[DualState, Array | None], DualState], state: DualState
-) -> DualState:
-    """`change(rows, their index)` if `condition` holds. Under `lax.cond` the state would be copied at every step."""
-    if not state.shape:
-        return select(condition, change(state, None), state)
+def on_every_row_if(condition: Array, change: Callable[[DualState], DualState], state: DualState) -> DualState:
+    """Apply `change` to all the rows if `condition` holds.
+
+    This is a loop over blocks of rows, which runs zero times otherwise. `lax.cond` would copy the state at every step.
+    """
     block = min(state.shape[0], BLOCK)
 
     def change_block(i: Array, state: DualState) -> DualState:
         index = i * block + jnp.arange(block, dtype=i.dtype)
-        return put_rows(state, index, change(take_rows(state, index), index))
+        return put_rows(state, index, change(take_rows(state, index)))
 
     return lax.fori_loop(0, jnp.where(condition, -(-state.shape[0] // block), 0), change_block, state)

@@ -5,20 +5,27 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import PyTreeDef
 
-from alx._numerics import exponent, greatest, is_finite, ratio
+from alx._numerics import greatest, ratio
 from alx._replicas import AxisName
-from alx._trees import PyTree, map_alike
+from alx._trees import PyTree, all_finite, map_alike, select
 from alx.measurement import pooling
-from alx.measurement.measurement import Measurement
-from alx.multipliers import indexed, samples
-from alx.multipliers.scales import scales_of
+from alx.measurement.measurement import Measurement, checked
+from alx.methods.protocol import Samples
+from alx.multipliers import indexed
 from alx.multipliers.sides import Kind, net_multiplier, side_multipliers, to_sides, violation_of
-from alx.multipliers.state import DualState, pair_up, parts_of
+from alx.multipliers.state import DualState, pair_up, with_shared
 
 
 class Terms(NamedTuple):
-    """What one state makes of its value."""
+    """What one state computes from its constrained value.
+
+    Attributes:
+        penalty: The term to add to the loss.
+        pressure: The weighted sum of the violations that `pressure` returns.
+        violation: What to pass to `observe`.
+    """
 
     penalty: Array
     pressure: Array
@@ -52,11 +59,10 @@ def penalty(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = No
 
 
 def pressure(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = None) -> Any:
-    """For each state, the number whose gradient `read_gradients` takes. The arguments are those of `penalty`.
+    """Each state's weighted violation, whose gradient goes to `read_gradients`. The arguments are those of `penalty`.
 
-    For one constraint it is the violation. For an array it is Σ d·v, where d is λ scaled to an RMS of 1; until
-    there is a λ, d marks the elements that are broken, or else the one nearest its bound. Elements in far smaller
-    units than the rest are first brought to their size.
+    For one constraint it is the violation v. For an array it is Σ d·v, where the weights d are λ, scaled to an RMS
+    of 1. While λ is 0, d follows the violations of the broken elements, or else marks the element nearest its bound.
 
     Example:
         >>> float(jax.grad(lambda g: alx.pressure(alx.at_least(1.0), g))(3.0))
@@ -66,81 +72,94 @@ def pressure(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = N
     return structure.unflatten([term.pressure for term in terms])
 
 
-def terms_of(state: PyTree, constraint_value: PyTree, axis_name: AxisName) -> tuple[list[Terms], Any]:
-    """Each state's terms, and the structure of the states."""
+def terms_of(state: PyTree, constraint_value: PyTree, axis_name: AxisName) -> tuple[list[Terms], PyTreeDef]:
+    """Each state's terms, and the structure of the pytree of states."""
     entries, structure = pair_up(state, constraint_value, "constraint_value")
     for name, _, given in entries:
         if isinstance(given, bool) or getattr(given, "dtype", None) == jnp.bool_:
             raise TypeError(f"{name} is a bool, which has no gradient. Pass the value itself, not a comparison.")
-    measured = [samples.checked_for(dual, name, given, dual.shape) for name, dual, given in entries]
+    measured = [checked_for(dual, name, given, dual.shape) for name, dual, given in entries]
     measured, _ = pooling.over_replicas(measured, None, axis_name)
     results = map_alike(_terms, [(dual, m) for (_, dual, _), m in zip(entries, measured, strict=True)])
-    return [_as_given(terms, given) for terms, (_, _, given) in zip(results, entries, strict=True)], structure
+    # A plain value gets a plain violation back, and a Measurement gets a Measurement.
+    return [
+        terms if isinstance(given, Measurement) else terms._replace(violation=terms.violation.value)
+        for terms, (_, _, given) in zip(results, entries, strict=True)
+    ], structure
 
 
 def total(terms: list[Terms]) -> Array:
     return jnp.array([term.penalty for term in terms]).sum()
 
 
-def _as_given(terms: Terms, given: Any) -> Terms:
-    return terms if isinstance(given, Measurement) else terms._replace(violation=terms.violation.value)
-
-
-def measured_violation(state: DualState, measured: Measurement) -> Measurement:
-    """The violation of each entry of a checked measurement."""
-    return measured.replace(
-        value=_violation(state.kind, indexed.take_rows(state, measured.index).bound, measured.value),
-        surrogate=None,
-        weight=None if measured.weight is None else to_sides(state.kind, measured.weight),
-    )
-
-
-def _violation(kind: Kind, bound: Array, value: Array) -> Array:
-    """`violation_of`, for values that may have an axis of samples first."""
-    return violation_of(kind, lax.broadcast_to_rank(bound, value.ndim + (kind == "between")), value)
+def checked_for(state: DualState, name: str, given: Any, shape: tuple[int, ...]) -> Measurement:
+    """A value or a violation as a checked `Measurement` that this state's method can train on."""
+    if state.method.needs_features and getattr(given, "features", None) is None:
+        raise TypeError(f"{name} has no features for its network. Pass alx.Measurement(values, features=...).")
+    return checked(name, given, shape, samples=True)
 
 
 @jax.jit
 def _terms(state: DualState, measured: Measurement) -> Terms:
-    state = lax.stop_gradient(state)
-    observed = measured_violation(state, measured)
+    state, kind = lax.stop_gradient(state), state.kind
+    # `observe` gets the violation of every entry as it was measured, with no surrogate.
+    observed = measured.replace(
+        value=violation_of(kind, indexed.take_rows(state, measured.index).bound, measured.value),
+        surrogate=None,
+        weight=None if measured.weight is None else to_sides(kind, measured.weight),
+    )
     if measured.index is not None:
         measured = indexed.over_repeats(measured, indexed.in_range(measured, state.shape[0]), state.shape[0])
         state = indexed.take_rows(state, measured.index)
         observed = observed.replace(index=indexed.after_reading(state, observed.index))
-    rows, shared = parts_of(state)
-    violation = _violation(state.kind, rows.bound, differentiable(measured.value, measured.surrogate))
-    weight = to_sides(state.kind, pooling.weights_of(measured))
+    violation = violation_of(kind, state.bound, differentiable(measured.value, measured.surrogate))
+    weight = to_sides(kind, pooling.weights_of(measured))
     if measured.features is not None:
-        measured, _ = samples.weighed(state, observed, violation)
+        measured, _ = over_samples(state, observed, violation)
         violation, weight = measured.value, pooling.weights_of(measured)
+
+    # A batch with more data behind it counts for more, by the same factor as it does in `Window.mean`.
     present = weight > 0
-    share = 1.0 if measured.weight is None else weight / rows.window.typical_with(jnp.where(present, weight, 1))
+    share = 1.0 if measured.weight is None else weight / state.window.typical_with(jnp.where(present, weight, 1))
 
     def summed(terms: Array) -> Array:
         return jnp.where(present, share * terms, 0).sum()
 
-    seen, equality = lax.stop_gradient(violation), state.kind == "equal_to"
-    magnitude = jnp.maximum(rows.window.magnitude, exponent(jnp.where(present & is_finite(seen), seen, 0)))
-    scale = scales_of(state.kind, rows.bound, magnitude)
-    term = shared.method.penalty_all(rows.multiplier, rows.memory, shared.memory, violation, scale, equality)
-    # A rectifier would hide a bad value behind a zero slope.
-    held = term + violation * jnp.where(is_finite(violation), 0, jnp.nan)
-    direction = _direction(state.kind, rows.multiplier * scale, seen / scale, present) / scale
-    return Terms(summed(held), summed(direction * violation), observed)
+    multiplier = state.rows.multiplier
+    term = state.method.penalty_all(multiplier, state.memory, state.shared_memory, violation, kind == "equal_to")
+    # A violation that is not finite must reach the gradient as NaN, even where the method's slope is 0.
+    term += violation * jnp.where(jnp.isfinite(violation), 0, jnp.nan)
+    direction = _direction(kind, multiplier, lax.stop_gradient(violation), present)
+    return Terms(summed(term), summed(direction * violation), observed)
 
 
 def differentiable(value: Array, surrogate: Array | None) -> Array:
-    """The value, with the surrogate's gradient."""
+    """The value, with the surrogate's gradient. This is the straight-through estimator."""
     return value if surrogate is None else lax.stop_gradient(value) + (surrogate - lax.stop_gradient(surrogate))
 
 
+def over_samples(state: DualState, seen: Measurement, violation: Array) -> tuple[Measurement, DualState]:
+    """Reduce the violations of fresh samples, each of which must hold, to one violation for each multiplier.
+
+    The method weighs the samples by what was `seen`, and may learn from them. This returns the weighted sum of
+    `violation`, and the state with what the method has learned.
+    """
+    weight = pooling.weights_of(seen)
+    present, total_weight = weight > 0, weight.sum(0, keepdims=True)
+    samples = lax.stop_gradient((jnp.where(present, seen.value, 0), ratio(weight, total_weight), seen.features))
+    weights, memory = state.method.weigh(state.shared_memory, Samples(*samples, state.kind == "equal_to"))
+    value = jnp.sum(weights * jnp.where(present, violation, 0), 0)
+    memory = select(present.any() & all_finite((value, memory)), memory, state.shared_memory)
+    has_samples = None if seen.weight is None else jnp.sign(total_weight[0])
+    return Measurement(value, weight=has_samples), with_shared(state, memory=memory)
+
+
 def _direction(kind: Kind, multiplier: Array, violation: Array, present: Array) -> Array:
-    """How the penalty weighs the elements, or is about to, at an RMS of 1 over those that it weighs at all."""
-    present &= is_finite(violation)
-    pushed = jnp.where(present, side_multipliers(kind, net_multiplier(kind, multiplier)), 0)
+    """The weights d of `pressure`, scaled so that those that are not 0 have an RMS of 1."""
+    present &= jnp.isfinite(violation)
+    active = jnp.where(present, side_multipliers(kind, net_multiplier(kind, multiplier)), 0)
     broken = jnp.where(present & ((violation > 0) | (kind == "equal_to")), violation, 0)
     nearest = greatest(violation, present)
-    direction = jnp.where(pushed.any(), pushed, jnp.where(broken.any(), broken, nearest.astype(violation.dtype)))
-    direction *= ratio(1, abs(direction).max())
+    direction = jnp.where(active.any(), active, jnp.where(broken.any(), broken, nearest.astype(violation.dtype)))
+    direction *= ratio(1, abs(direction).max())  # This keeps the squares below from overflowing.
     return direction * jnp.sqrt(ratio(jnp.count_nonzero(direction).astype(direction.dtype), jnp.sum(direction**2)))

@@ -1,28 +1,34 @@
-"""The dual state: what it holds, and how it is read and edited."""
+"""The dual state: what it holds, and how it is read, edited and printed."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 from jax import Array
+from jax.tree_util import DictKey, PyTreeDef
+from jax.typing import ArrayLike
 
 from alx import _checks, _trees
 from alx._trees import PyTree, mapped
 from alx.methods.protocol import Method
-from alx.multipliers import limits, packing
-from alx.multipliers.describing import describe
+from alx.multipliers import sides
 from alx.multipliers.history import History, Summary
-from alx.multipliers.sides import Kind, net_multiplier, side_multipliers
+from alx.multipliers.sides import Bound, Kind, Schedules
 from alx.multipliers.window import Clock, Window
-
-FORMAT = 2  # Of checkpoints. It covers every field of `Rows` and `Shared`, and their order.
 
 
 class Rows(NamedTuple):
-    """What a state holds for each element. For `between`, all but `history` have a further axis for the side."""
+    """What a state holds for each element. For `between`, all but `history` have a trailing axis for the two sides.
+
+    Attributes:
+        multiplier: λ.
+        bound: The bound. Where a side follows a schedule, `Shared.scheduled` overrides it.
+        window: The observations since the last update.
+        memory: What the method keeps for each multiplier.
+        history: What the report needs of the element's values.
+    """
 
     multiplier: Array
     bound: Array
@@ -32,194 +38,223 @@ class Rows(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """What a state holds once."""
+    """What a state holds once, however many elements it has.
+
+    Attributes:
+        method: The rule that updates λ, with its settings.
+        scheduled: For each side, the present value of its schedule, or None if it has no schedule.
+        clock: The counts of examples, steps and updates.
+        memory: What the method keeps for all the multipliers together.
+        summary: What the report needs of the run as a whole.
+    """
 
     method: Method
+    scheduled: tuple[Array | None, ...]
     clock: Clock
     memory: PyTree
     summary: Summary
-    origin: Array  # A checksum of the settings that `constrained` was last given.
 
 
-@dataclasses.dataclass(frozen=True)
-class Form:
-    """What is static in a state. It is one object, as each static field adds dispatch time to a jitted step."""
-
-    layout: packing.Layout
-    kind: Kind
-    names: tuple[str, ...] | None
-    schedules: tuple[optax.Schedule | None, ...]  # For each side, what moves its bound.
-
-
-@functools.lru_cache(maxsize=256)
-def _one_of_a_kind(form: Form) -> Form:
-    """jit compares each state's form at every call, and is quick only if it is the same object."""
-    return form
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, repr=False, eq=False, slots=True)
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class DualState:
     """An immutable pytree with the multipliers of one constraint, or of an array of them.
 
-    Make one with `init`, `at_most`, `at_least`, `equal_to` or `between`. Read it through its properties, and
-    edit it with `replace`; its leaves are packed for speed.
+    Make one with `init`, `at_most`, `at_least`, `equal_to` or `between`, and edit it with `replace`.
+
+    Attributes:
+        rows: The arrays that have an entry for each element.
+        shared: The arrays that the elements share.
+        kind: The name of the function that made the state.
+        names: The label of each element, in row-major order, or None.
+        schedules: For each side of the bound, the Optax schedule that moves it, or None.
+        is_wrapped: Whether the state is inside that of `constrained`, which then supplies its bound and method.
+        is_rounded: Whether the bound came in a 16-bit type. It is for `constrained` to check, and is not saved.
     """
 
-    packed: packing.Packed
-    form: Form = dataclasses.field(metadata={"static": True})
-
-    @property
-    def kind(self) -> Kind:
-        """The name of the function that made the state."""
-        return self.form.kind
-
-    @property
-    def names(self) -> tuple[str, ...] | None:
-        """The label of each element, in row-major order, or None."""
-        return self.form.names
+    rows: Rows
+    shared: Shared
+    kind: Kind
+    names: tuple[str, ...] | None
+    schedules: Schedules
+    is_wrapped: bool = False
+    is_rounded: bool = False
 
     @property
     def multiplier(self) -> Array:
         """λ, in loss per unit of g: at least 0 for `at_most` and `at_least`, else signed as in loss + λ·g."""
-        return net_multiplier(self.kind, self._read(self._slots[0].multiplier))
+        return sides.net_multiplier(self.kind, self.rows.multiplier)
 
     @property
     def bound(self) -> Array:
         """The present bound of each element; for `between`, (low, high) on a trailing axis."""
-        stored, schedules = self._read(self._slots[0].bound), self.form.schedules
-        return limits.scheduled(stored, schedules, self.clock.updates) if any(schedules) else stored
+        if not any(self.schedules):
+            return self.rows.bound
+        stored = jnp.unstack(self.rows.bound, axis=-1) if self.kind == "between" else [self.rows.bound]
+        present = [
+            constant if scheduled is None else jnp.broadcast_to(scheduled, constant.shape)
+            for constant, scheduled in zip(stored, self.shared.scheduled, strict=True)
+        ]
+        return jnp.stack(present, -1) if self.kind == "between" else present[0]
 
     @property
     def method(self) -> Method:
         """The dual rule, with its settings."""
-        return self._read(self._slots[1].method)
+        return self.shared.method
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the constrained value."""
-        return self.packed[self._slots[0].multiplier.array].shape[:-1]
+        return self.rows.bound.shape[:-1] if self.kind == "between" else self.rows.bound.shape
 
     @property
     def window(self) -> Window:
         """Each multiplier's open window, with its counts of `observations` and `updates`."""
-        return self._read(self._slots[0].window)
+        return self.rows.window
 
     @property
     def clock(self) -> Clock:
         """The whole state's counts of `steps`, `updates` and `skipped`, and the `examples` in its window."""
-        return self._read(self._slots[1].clock)
+        return self.shared.clock
 
     @property
     def memory(self) -> PyTree:
-        """What the method remembers of each multiplier."""
-        return self._read(self._slots[0].memory)
+        """What the method keeps for each multiplier."""
+        return self.rows.memory
 
     @property
     def shared_memory(self) -> PyTree:
-        """What the method remembers of them all together."""
-        return self._read(self._slots[1].memory)
+        """What the method keeps for all the multipliers together."""
+        return self.shared.memory
 
     @property
     def history(self) -> History:
         """What the report needs of each element's recent values."""
-        return self._read(self._slots[0].history)
+        return self.rows.history
 
     @property
     def summary(self) -> Summary:
         """What the report needs of the run as a whole."""
-        return self._read(self._slots[1].summary)
+        return self.shared.summary
 
     @property
     def penalty_coefficient(self) -> Array:
-        """ρ, or 0 for a method whose penalty has no quadratic term."""
+        """ρ, or 0 for a method that keeps no coefficient for each multiplier."""
         return self.method.coefficient(self.memory)
 
     @property
     def skipped(self) -> Array:
         """How many observed elements were left out, for not being finite or for an index out of range."""
-        return self._read(self._slots[1].clock.skipped)
+        return self.clock.skipped
 
-    def replace(self, *, multiplier: Any = None, bound: Any = None, method: Method | None = None) -> "DualState":
+    def replace(
+        self,
+        *,
+        multiplier: ArrayLike | None = None,
+        bound: Bound | tuple[Bound, Bound] | None = None,
+        method: Method | None = None,
+    ) -> "DualState":
         """A copy with another λ, bound (for `between`, the pair) or method, from which training goes on."""
-        schedules, (rows, shared) = self.form.schedules, parts_of(self)
+        state = self if bound is None and method is None else dataclasses.replace(self, is_wrapped=False)
         if bound is not None:
-            stored, schedules = limits.checked(self.kind, limits.named(self.kind, bound), self.shape)
-            rows = rows._replace(bound=stored)
+            state = with_bound(state, *sides.checked_bound(self.kind, sides.named_sides(self.kind, bound), self.shape))
         if method is not None:
-            rows, shared = _with_method(self.kind, rows, shared, checked_method(method))
+            state = with_method(state, checked_method(method))
         if multiplier is not None:
-            sides = side_multipliers(self.kind, limits.multiplier("multiplier", self.kind, multiplier, self.shape))
-            rows = _with_multiplier(self.kind, rows, shared.method, sides)
-        return state_of(self.kind, rows, shared, self.names, schedules)
+            state = with_multiplier(state, sides.checked_multiplier("multiplier", self.kind, multiplier, self.shape))
+        return state
+
+    def tree_flatten(self) -> tuple[tuple[Rows, Shared], tuple[Any, ...]]:
+        return (self.rows, self.shared), (self.kind, self.names, self.schedules, self.is_wrapped)
+
+    def tree_flatten_with_keys(self) -> tuple[tuple[tuple[DictKey, Any], ...], tuple[Any, ...]]:
+        # Orbax saves each leaf under its path. With the kind and the method in the paths, it refuses other templates.
+        keys = DictKey(f"{self.kind}_rows"), DictKey(f"{type(self.method).__name__}_shared")
+        children, static = self.tree_flatten()
+        return tuple(zip(keys, children, strict=True)), static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[Rows, Shared]) -> "DualState":
+        return cls(*children, *static)
 
     def __repr__(self) -> str:
-        return describe(self)
-
-    @property
-    def _slots(self) -> Any:
-        return self.form.layout.record
-
-    def _read(self, slots: PyTree) -> Any:
-        return packing.unpack(slots, self.packed)
-
-
-def state_of(kind: Kind, rows: Rows, shared: Shared, names: Any, schedules: Any) -> DualState:
-    # A checkpointer that saves leaves by name, as Orbax does, then refuses another format, kind or method.
-    label = f"format{FORMAT}_{kind}_{type(shared.method).__name__}"
-    label += "" if shared.method.max_multiplier is None else "_capped"
-    shape = rows.bound.shape[:-1] if kind == "between" else rows.bound.shape
-    packed, layout = packing.pack(label, rows, shared, shape)
-    return DualState(packed, _one_of_a_kind(Form(layout, kind, names, schedules)))
+        leaves = jax.tree.leaves(self)
+        if not leaves or _checks.is_traced(leaves) or not all(isinstance(x, jax.Array | np.ndarray) for x in leaves):
+            return f"DualState({self.kind}, {self.rows}, {self.shared})"
+        method, clock = self.method, self.clock
+        settings = ", ".join(f"{_trees.name_of(path)}={_text(x)}" for path, x in jax.tree.leaves_with_path(method))
+        lines = {
+            "bound": _text(self.bound) + (", on a schedule" if any(self.schedules) else ""),
+            "multiplier": _text(self.multiplier),
+            "method": f"{type(method).__name__.lower()}({settings})",
+            "counts": f"{clock.steps} observations, {clock.updates} updates, {clock.skipped} skipped",
+        }
+        title = f"DualState: {self.kind}" + (f", shape {self.shape}" if self.shape else "")
+        return "\n".join([title, *(f"  {label:10}  {text}" for label, text in lines.items())])
 
 
-def parts_of(state: DualState) -> tuple[Rows, Shared]:
-    rows, shared = packing.unpack(state.form.layout.record, state.packed)
-    return rows._replace(bound=state.bound), shared
+def _text(array: ArrayLike) -> str:
+    array = np.asarray(array)
+    if array.size > 8:
+        return f"{array.min():.6g} to {array.max():.6g}"
+    return " ".join(np.array2string(array, separator=", ", formatter={"float_kind": "{:.6g}".format}).split())
 
 
-def with_parts(state: DualState, rows: Rows, shared: Shared) -> DualState:
-    return state_of(state.kind, rows, shared, state.names, state.form.schedules)
+def with_rows(state: DualState, **fields: Any) -> DualState:
+    """The state with other values for some fields of `Rows`."""
+    return dataclasses.replace(state, rows=state.rows._replace(**fields))
 
 
-def rule_of(state: DualState) -> Method:
-    """The method, without reading its numeric settings: for its class and its static fields."""
-    return state.form.layout.record[1].method
+def with_shared(state: DualState, **fields: Any) -> DualState:
+    """The state with other values for some fields of `Shared`."""
+    return dataclasses.replace(state, shared=state.shared._replace(**fields))
 
 
-def checked_method(method: Any) -> Method:
+def on_schedule(state: DualState) -> DualState:
+    """The state with each scheduled bound at its value for the present number of updates."""
+    return with_shared(state, scheduled=sides.scheduled_bounds(state.schedules, state.clock.updates, len(state.shape)))
+
+
+def with_bound(state: DualState, bound: Array, schedules: Schedules) -> DualState:
+    return on_schedule(dataclasses.replace(with_rows(state, bound=bound), schedules=schedules))
+
+
+def checked_method(method: Method) -> Method:
+    """The method, with its numeric settings as arrays of its own."""
     if not isinstance(method, Method):
         raise TypeError(f"method must be a dual rule such as alx.methods.phr(), but got {method!r}.")
-    return jax.tree.map(lambda leaf: _checks.floats("method", leaf) if _trees.is_inexact(leaf) else leaf, method)
+    return _trees.copy(jax.tree.map(lambda x: _checks.floats("method", x) if _trees.is_inexact(x) else x, method))
 
 
-def first_memory(kind: Kind, method: Method, multiplier: Array) -> PyTree:
+def initial_memory(kind: Kind, method: Method, multiplier: Array) -> PyTree:
     return mapped(lambda one: method.init(one, kind == "equal_to"), multiplier)(multiplier)
 
 
-def _with_method(kind: Kind, rows: Rows, shared: Shared, method: Method) -> tuple[Rows, Shared]:
-    """New settings keep the memory. Another rule starts one of its own from the present λ."""
-    fresh = first_memory(kind, method, rows.multiplier), method.init_shared()
-    kept = rows.memory, shared.memory
-    alike = type(method) is type(shared.method) and len({jax.tree.structure(fresh), jax.tree.structure(kept)}) == 1
-    memory, shared_memory = kept if alike else fresh
-    return rows._replace(memory=memory), shared._replace(method=method, memory=shared_memory)
+def with_method(state: DualState, method: Method) -> DualState:
+    """Other settings of the same rule keep its memory. Another rule starts a memory of its own from the present λ."""
+    fresh = initial_memory(state.kind, method, state.rows.multiplier), method.init_shared()
+    kept = state.memory, state.shared_memory
+    is_same_rule = type(method) is type(state.method) and _trees.paths(fresh) == _trees.paths(kept)
+    memory, shared_memory = kept if is_same_rule else _trees.copy(fresh)
+    return with_shared(with_rows(state, memory=memory), method=method, memory=shared_memory)
 
 
-def _with_multiplier(kind: Kind, rows: Rows, method: Method, multiplier: Array) -> Rows:
-    """Whatever part of the memory starts from λ, such as an integral, starts again from the new λ."""
-    fresh, of_another = (first_memory(kind, method, start) for start in (multiplier, 2 * abs(multiplier) + 1))
+def with_multiplier(state: DualState, multiplier: Array) -> DualState:
+    """Where λ changes, each part of the memory that starts from λ, such as an integral, starts again from the new λ.
 
-    def restart(edited: Array, kept: PyTree, fresh: PyTree, of_another: PyTree) -> PyTree:
-        return jax.tree.map(lambda k, f, a: jnp.where(edited & (f != a), f, k), kept, fresh, of_another)
+    Such a part is recognised by starting the method from two different multipliers, and seeing what differs.
+    """
+    fresh, other = (initial_memory(state.kind, state.method, start) for start in (multiplier, 2 * abs(multiplier) + 1))
 
-    memory = mapped(restart, multiplier)(multiplier != rows.multiplier, rows.memory, fresh, of_another)
-    return rows._replace(multiplier=multiplier, memory=memory)
+    def restart(is_edited: Array, kept: PyTree, fresh: PyTree, other: PyTree) -> PyTree:
+        return jax.tree.map(lambda k, f, o: jnp.where(is_edited & (f != o), f, k), kept, fresh, other)
+
+    memory = mapped(restart, multiplier)(multiplier != state.rows.multiplier, state.memory, fresh, other)
+    return with_rows(state, multiplier=multiplier, memory=memory)
 
 
-def pair_up(duals: PyTree, values: PyTree, argument: str) -> tuple[list[tuple[str, DualState, Any]], Any]:
-    """Each state of `duals` with its entry of `values` and a name for errors, and the tree's structure."""
-    structure: Any
+def pair_up(duals: PyTree, values: PyTree, argument: str) -> tuple[list[tuple[str, DualState, Any]], PyTreeDef]:
+    """For each state in `duals`: a name for errors, the state, and its entry of `values`. Also the tree's structure."""
     states, structure = jax.tree.flatten_with_path(duals, is_leaf=lambda node: isinstance(node, DualState))
     for _, state in states:
         if not isinstance(state, DualState):

@@ -1,5 +1,6 @@
-"""`observe`: check the violations, pool them, add them to the window, and update."""
+"""`observe`: check the violations, pool them over replicas, add them to the window, and update λ when it closes."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
 
@@ -9,37 +10,27 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from alx import _checks, _replicas
-from alx._numerics import is_finite
+from alx._numerics import ratio
 from alx._replicas import AxisName
-from alx._trees import PyTree, map_alike, select
+from alx._trees import PyTree, all_finite, map_alike, mapped, select
 from alx.measurement import pooling
 from alx.measurement.measurement import Measurement, one_class
-from alx.methods.protocol import Reading
-from alx.multipliers import indexed, samples, stepping
-from alx.multipliers.cadence import Cadence, batch_examples, cadence_of
-from alx.multipliers.fusing import in_one_kernel
-from alx.multipliers.state import DualState, pair_up, parts_of, rule_of, with_parts
-from alx.multipliers.sums import Sum
+from alx.methods.protocol import Feedback, Reading
+from alx.multipliers import indexed
+from alx.multipliers.history import worst_recent_violation
+from alx.multipliers.penalty import checked_for, over_samples
+from alx.multipliers.sides import excess_over, least_side, value_of
+from alx.multipliers.state import DualState, on_schedule, pair_up, with_rows, with_shared
+from alx.multipliers.window import Cadence, Sum, batch_examples, cadence_of
 
 Duals = TypeVar("Duals")
 
 
-class Batch(NamedTuple):
-    """What an observation says beside the violations, in a form that sums over replicas."""
-
-    examples: Sum
-    force: Array
-    loss: Array
-
-
-class CadenceOptions(TypedDict, total=False):
+class Options(TypedDict, total=False):
     num_examples: ArrayLike
     update_examples: int | None
     world_size: int
     force: ArrayLike
-
-
-class Options(CadenceOptions, total=False):
     loss: ArrayLike | None
     reading: PyTree
     axis_name: AxisName
@@ -63,8 +54,8 @@ def observe(
 ) -> tuple[PyTree, PyTree]:
     """Add a violation to the open window, and update the multipliers if the window is due.
 
-    An element that is not finite is left out and counted in `state.skipped`. A batch's examples count
-    towards the cadence if any of its elements was taken in.
+    An element that is not finite is left out and counted in `state.skipped`. A batch's examples count towards the
+    cadence unless everything that it measured was left out. So a batch that lacks a group still moves a schedule on.
 
     Args:
         state: A `DualState`, or any pytree of them.
@@ -91,87 +82,190 @@ def observe(
         False 0.0
         True 0.25
     """
-    entries, structure = pair_up(state, violation, "violation")
-    seen = {
-        i: samples.checked_for(dual, name, v, _sides_shape(dual))
-        for i, (name, dual, v) in enumerate(entries)
-        if v is not None
-    }
-    batch = Batch(
-        batch_examples(num_examples if seen else 1),
-        _checks.single_float("force", force),
-        _checks.single_float("loss", 0 if loss is None else loss) / _replicas.count(axis_name),
-    )
-    readings = [given for _, _, given in pair_up(state, reading, "reading")[0]]
-    pooled, batch = pooling.over_replicas(list(seen.values()), batch, axis_name)
-    seen = dict(zip(seen, pooled, strict=True))
-
-    results: dict[int, tuple[DualState, Array]] = {}
-    defaults = [rule_of(dual).update_examples for _, dual, _ in entries]
-    for default in dict.fromkeys(defaults):
-        cadence = cadence_of(default if update_examples is None else update_examples, world_size, axis_name)
-        step = functools.partial(_observe, batch=batch, cadence=cadence)
-        calls = {
-            i: (dual, seen.get(i), readings[i]) for i, (_, dual, _) in enumerate(entries) if defaults[i] == default
-        }
-        # Stacking indexed states would copy every row of them.
-        results |= {i: step(*calls.pop(i)) for i in list(calls) if i in seen and seen[i].index is not None}
-        results |= zip(calls, map_alike(step, list(calls.values())), strict=True)
-    states, updated = ([results[i][part] for i in range(len(entries))] for part in (0, 1))
-    return structure.unflatten(states), structure.unflatten(updated)
+    batch = Batch.of(num_examples if jax.tree.leaves(violation) else 1, force, loss)
+    return observe_batch(state, violation, batch, reading, update_examples, world_size, axis_name)
 
 
-def _sides_shape(state: DualState) -> tuple[int, ...]:
-    return (*state.shape, 2) if state.kind == "between" else state.shape
+class Batch(NamedTuple):
+    """What `observe` is told about a batch, other than its violations. Each field can be summed over replicas."""
+
+    examples: Sum
+    force: Array
+    loss: Array | None
+
+    @classmethod
+    def of(cls, num_examples: ArrayLike, force: ArrayLike, loss: ArrayLike | None) -> "Batch":
+        loss = None if loss is None else _checks.single_float("loss", loss)
+        return cls(batch_examples(num_examples), _checks.single_float("force", force), loss)
+
+
+def observe_batch(
+    duals: PyTree,
+    violations: PyTree,
+    batch: Batch,
+    readings: PyTree = None,
+    update_examples: int | None = None,
+    world_size: int = 1,
+    axis_name: AxisName = None,
+    *,
+    fallback_cadence: int = 0,
+    counts: ArrayLike = True,
+) -> tuple[PyTree, PyTree]:
+    """`observe`, with two more arguments for `value_and_grad` and `constrained`.
+
+    `fallback_cadence` stands in for `update_examples` when neither the caller nor the method sets one. If `counts`
+    is False, the batch is ignored and the states stay as they are.
+    """
+    entries, structure = pair_up(duals, violations, "violation")
+    readings = [reading for _, _, reading in pair_up(duals, readings, "reading")[0]]
+    given = [checked_for(dual, name, v, dual.rows.bound.shape) for name, dual, v in entries if v is not None]
+    pooled, batch = pooling.over_replicas(given, batch, axis_name)
+    if batch.loss is not None:
+        batch = batch._replace(loss=batch.loss / _replicas.count(axis_name))
+
+    @functools.cache
+    def cadence(own: int) -> Cadence:
+        examples = max(own, fallback_cadence) if update_examples is None else update_examples
+        return cadence_of(examples, world_size, axis_name)
+
+    calls = [
+        (dual, None if v is None else pooled.pop(0), reading, batch, cadence(dual.method.update_examples), counts)
+        for (_, dual, v), reading in zip(entries, readings, strict=True)
+    ]
+    results = map_alike(_observe, calls)
+    return structure.unflatten([state for state, _ in results]), structure.unflatten([flag for _, flag in results])
 
 
 @jax.jit
 def _observe(
-    state: DualState, seen: Measurement | None, reading: Reading | None, batch: Batch, cadence: Cadence
+    state: DualState, seen: Measurement | None, reading: Reading | None, batch: Batch, cadence: Cadence, counts: Array
 ) -> tuple[DualState, Array]:
+    """`observe` for one state, whose violation has been checked and pooled."""
     seen, reading, batch = lax.stop_gradient((seen, reading, batch))
     if seen is None:
-        seen = Measurement(jnp.zeros_like(state.bound), weight=jnp.zeros_like(state.bound))
-    shown = None
+        seen, counts = Measurement(jnp.zeros_like(state.bound)), jnp.array(False)
+    if reading is not None:
+        state = _with_reading(state, reading._replace(taken=reading.taken & counts))
+    for_report = None
     if seen.features is not None:
-        shown = samples.on_record(state.kind, parts_of(state)[0], seen)
-        seen, state = samples.weighed(state, seen, seen.value)
-    present = pooling.weights_of(seen) > 0
-    usable = present & is_finite(seen.value) & cadence.valid & (sum(batch.examples) > 0)
+        for_report = worst_recent_violation(state.kind, state.bound, state.history, state.window.observations, seen)
+        seen, learned = over_samples(state, seen, seen.value)
+        state = with_shared(state, memory=select(counts, learned.shared_memory, state.shared_memory))
+
+    # An entry is present if it has a weight, usable if it is also finite, and skipped if it is present but not usable.
+    is_valid = cadence.is_valid & (batch.examples.high + batch.examples.low > 0)
+    present = counts & (pooling.weights_of(seen) > 0)
+    usable = present & is_valid & jnp.isfinite(seen.value)
+    if seen.index is not None:
+        usable &= indexed.in_range(seen, state.shape[0])
+    skipped = present & ~usable
+
+    before = state.clock
+    clock = select(counts & is_valid & (usable.any() | ~skipped.any()), before.add_examples(batch.examples), before)
+    clock = select(usable.any(), clock.add_step(batch.loss), clock).add_skipped(skipped)
+    is_full = cadence.is_on & cadence.is_valid & clock.examples.reaches(cadence.examples)
+    closes = (clock.examples.high > 0) & (is_full | (batch.force != 0))
+    state = with_shared(state, clock=clock)
+
     if seen.index is None:
-        return in_one_kernel(_advance, state, seen, usable, present & ~usable, reading, batch, cadence, shown)
+        state, updated = _update(_add(state, seen, usable, skipped, for_report), closes)
+    else:
+        # Only the batch's rows are taken out and updated. Other rows may hold observations from earlier batches.
+        means = indexed.over_repeats(seen, usable, state.shape[0])
+        part = indexed.take_rows(state, means.index)
+        part, updated = _update(_add(part, means, means.weight > 0, jnp.zeros_like(means.weight, bool)), closes)
+        others_are_due = closes & (before.examples.high > 0)
+        state = indexed.on_every_row_if(others_are_due, _update_rows_alone, indexed.put_rows(state, means.index, part))
+        updated |= others_are_due
+    return on_schedule(with_shared(state, clock=select(closes, state.clock.closed(), state.clock))), updated
 
-    usable &= indexed.in_range(seen, state.shape[0])
-    means = indexed.over_repeats(seen, usable, state.shape[0])
-    part = indexed.take_rows(state, means.index)
-    part, due = in_one_kernel(_advance, part, means, means.weight > 0, present & ~usable, reading, batch, cadence)
-    left_open = state.clock.examples.high > 0  # By earlier batches, on other rows.
-    return indexed.on_every_row_if(due & left_open, _closed, indexed.put_rows(state, means.index, part)), due
+
+def _with_reading(state: DualState, reading: Reading) -> DualState:
+    """Give the method a comparison of the gradients, if one was taken and is finite."""
+    memory = state.method.read(state.shared_memory, reading)
+    return with_shared(state, memory=select(reading.taken & all_finite((reading, memory)), memory, state.shared_memory))
 
 
-@jax.jit
-def _advance(
+def _add(
+    state: DualState, seen: Measurement, usable: Array, skipped: Array, for_report: Array | None = None
+) -> DualState:
+    """Add the usable violations to the window and to the report's history. One that overflows the sum is skipped."""
+    violation, weight = jnp.where(usable, seen.value, 0), jnp.where(usable, pooling.weights_of(seen), 0)
+    window = state.window.add(mapped(state.method.admit, violation)(violation), weight)
+    added = usable & jnp.isfinite(window.total.high)
+    state = with_shared(state, clock=state.clock.add_skipped(usable & ~added))
+    share = ratio(weight, window.typical_weight)
+    state = _record(state, violation, share, added, skipped, one_class(seen), for_report)
+    return with_rows(state, window=select(added, window, state.window))
+
+
+def _record(
     state: DualState,
-    seen: Measurement,
-    usable: Array,
+    violation: Array,
+    share: Array,
+    added: Array,
     skipped: Array,
-    reading: Reading | None,
-    batch: Batch,
-    cadence: Cadence,
-    shown: Array | None = None,
-) -> tuple[DualState, Array]:
-    rows, shared = parts_of(state)
-    shared = shared if reading is None else stepping.read(shared, reading)
-    clock = select(usable.any(), shared.clock.add(batch.examples, batch.loss), shared.clock).skip(skipped)
-    reached = cadence.on & cadence.valid & clock.examples.reaches(cadence.examples)
-    due = (clock.examples.high > 0) & (reached | (batch.force != 0))
-    weight = pooling.weights_of(seen)
-    counted = jnp.where(usable, seen.value, 0), jnp.where(usable, weight, 0), (weight > 0) & ~usable
-    rows, shared = stepping.add(state.kind, rows, shared._replace(clock=clock), *counted, one_class(seen), shown)
-    return with_parts(state, *stepping.update(state.kind, rows, shared, due)), due
+    is_one_class: Array,
+    for_report: Array | None,
+) -> DualState:
+    """Add an observation to the history and the summary, which the report reads and the method does not.
+
+    For fresh samples, `for_report` is the worst sample's violation. A broken sample proves that the constraint is
+    broken, so it outweighs all earlier observations.
+    """
+    kind, bound, clock = state.kind, state.bound, state.clock
+    value = value_of(kind, bound, violation if for_report is None else for_report)
+    share, count, added = (least_side(kind, x) for x in (share, state.window.observations, added))
+
+    def excess_at(value: Array) -> Array:
+        return excess_over(kind, bound, value, value)
+
+    if for_report is not None:
+        share = jnp.where(excess_at(value) > 0, count.astype(share.dtype) + 1, share)
+    history = state.history.add(value, share, excess_at, state.multiplier, count)
+    recorded = added & mapped(all_finite, added)(history)
+    history = select(recorded, history, select(~least_side(kind, ~skipped), state.history.miss(), state.history))
+    summary = state.summary.add(excess_at(value), state.multiplier, recorded, clock.loss, is_one_class, clock.steps)
+    return with_shared(with_rows(state, history=history), summary=summary)
 
 
-def _closed(part: DualState, index: Array | None) -> DualState:
-    """Rows that an earlier batch left open. What all rows share has already had this update."""
-    rows, shared = parts_of(part)
-    return with_parts(part, stepping.update(part.kind, rows, shared, jnp.array(True))[0], shared)
+def _update(state: DualState, closes: Array) -> tuple[DualState, Array]:
+    """If the window closes, let the method update each multiplier that was observed in it, and say if there was one.
+
+    An update that is not finite is dropped and counted as skipped.
+    """
+    old, due, feedback = state.rows, closes & (state.window.size > 0), _feedback(state)
+    multiplier, memory, shared_memory = state.method.update_all(old.multiplier, old.memory, feedback, due)
+    shared_is_finite = all_finite(shared_memory)
+    is_finite = shared_is_finite & mapped(all_finite, due)((multiplier, memory))
+    multiplier, memory = mapped(select, due)(
+        due & is_finite, (feedback.clip(multiplier), memory), (old.multiplier, old.memory)
+    )
+    window = select(due, old.window.closed(state.clock.steps), old.window)
+    return with_shared(
+        with_rows(state, multiplier=multiplier, memory=memory, window=window),
+        memory=select(due.any() & shared_is_finite, shared_memory, state.shared_memory),
+        clock=state.clock.add_skipped(due & ~is_finite),
+    ), due.any()
+
+
+def _update_rows_alone(part: DualState) -> DualState:
+    """Update rows that earlier batches observed. What all the rows share has already had this window's update."""
+    return dataclasses.replace(part, rows=_update(part, jnp.array(True))[0].rows)
+
+
+def _feedback(state: DualState) -> Feedback:
+    cap, window, equality = state.method.max_multiplier, state.window, state.kind == "equal_to"
+    ceiling = jnp.asarray(jnp.inf if cap is None else cap, state.bound.dtype)
+    return Feedback(
+        violation=window.mean(),
+        loss=state.clock.loss,
+        updates=window.updates,
+        steps=jnp.maximum(state.clock.steps - window.updated_at, window.size),
+        bound=state.bound,
+        floor=-ceiling if equality else jnp.zeros_like(ceiling),
+        ceiling=ceiling,
+        equality=equality,
+        observations=window.size,
+        shared=state.shared_memory,
+    )

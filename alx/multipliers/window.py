@@ -1,28 +1,66 @@
-"""The open window: what has been observed since the last update, and the counts."""
+"""The window, which holds the observations since the last update, and the cadence, which says when it closes.
 
-from typing import NamedTuple
+By default a window closes at every observation. With `update_examples` it stays open until it has seen that many.
+"""
 
+from typing import Any, NamedTuple
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from alx._numerics import exponent, is_finite, plus, ratio
-from alx._trees import select
-from alx.multipliers.sums import Sum
+from alx import _checks
+from alx._numerics import plus, ratio
+from alx._replicas import AxisName
 
-WEIGHT_MEMORY = 1000  # Observations in the typical weight: enough that one batch's own weight barely moves it.
+WEIGHT_MEMORY = 1000  # The typical weight averages this many observations, so that one batch barely moves it.
+
+
+class Sum(NamedTuple):
+    """A compensated sum: the number `high + low`, where `low` holds what rounding dropped from `high`.
+
+    In plain float32, a window of a million observations, or of a billion tokens, would lose most of its terms.
+
+    References:
+        Dekker, 1971. A floating-point technique for extending the available precision.
+    """
+
+    high: Array
+    low: Array
+
+    @classmethod
+    def of_count(cls, count: Any) -> "Sum":
+        """A count of up to 2⁴⁴ as two floats, each of which can be summed over replicas without rounding."""
+        high = count // 2**20 * 2**20
+        return cls(jnp.asarray(high, float), jnp.asarray(count - high, float))
+
+    def add(self, term: Array) -> "Sum":
+        high, error = _two_sum(self.high, term)
+        return Sum(*_two_sum(high, self.low + error))
+
+    def reaches(self, other: "Sum") -> Array:
+        return (self.high - other.high) + (self.low - other.low) >= 0
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """a + b, and its exact rounding error."""
+    total = a + b
+    a_is_larger = abs(a) >= abs(b)
+    return total, jnp.where(a_is_larger, b, a) - (total - jnp.where(a_is_larger, a, b))
 
 
 class Window(NamedTuple):
-    """One multiplier's window and counts.
+    """The open window of each multiplier, and its counts over the whole run.
 
     Attributes:
         total: Σ weight·v over the open window.
-        size: Observations in the open window.
+        size: The number of observations in the open window.
         typical_weight: The mean weight of recent observations.
-        observations: Observations in all.
-        updates: Windows closed.
-        updated_at: `Clock.steps` when the last one closed.
-        magnitude: The binary exponent of the greatest |v| so far.
+        observations: The number of observations in the whole run.
+        updates: The number of times that this multiplier has been updated.
+        updated_at: The value of `Clock.steps` at its last update.
     """
 
     total: Sum
@@ -31,15 +69,14 @@ class Window(NamedTuple):
     observations: Array
     updates: Array
     updated_at: Array
-    magnitude: Array
 
     @classmethod
     def empty(cls, shape: tuple[int, ...]) -> "Window":
-        zero, none = jnp.zeros(shape), jnp.zeros(shape, jnp.int32)
-        return cls(Sum(zero, zero), none, zero, none, none, none, exponent(zero))
+        zero, no_count = jnp.zeros(shape), jnp.zeros(shape, jnp.int32)
+        return cls(Sum(zero, zero), no_count, zero, no_count, no_count, no_count)
 
     def typical_with(self, weight: Array) -> Array:
-        """The typical weight, once an observation of `weight` is taken in."""
+        """The typical weight, once an observation of `weight` has been added."""
         memory = jnp.minimum(self.observations, jnp.maximum(self.size, WEIGHT_MEMORY)).astype(weight.dtype) + 1
         return self.typical_weight + (weight - self.typical_weight) / memory
 
@@ -49,33 +86,33 @@ class Window(NamedTuple):
             size=plus(self.size, 1),
             typical_weight=self.typical_with(weight),
             observations=plus(self.observations, 1),
-            magnitude=jnp.maximum(self.magnitude, exponent(violation)),
         )
 
     def mean(self) -> Array:
-        """The pooled mean, scaled by how heavy the window is beside a typical one.
+        """The window's weighted mean of v, times its mean weight over the typical weight.
 
-        Dividing by the window's own weight would hold the mean of the windows' means, not the pooled mean.
+        That factor makes a window with more data behind it count for more. Without it, λ would settle where the
+        plain mean of the windows is 0, which is not where the weighted mean of all the data is 0.
         """
         return ratio(self.total.high, self.size.astype(self.typical_weight.dtype) * self.typical_weight)
 
     def closed(self, step: Array) -> "Window":
-        blank = Window.empty(self.size.shape)
+        empty = Window.empty(self.size.shape)
         return self._replace(
-            total=blank.total, size=blank.size, updates=plus(self.updates, 1), updated_at=blank.size + step
+            total=empty.total, size=empty.size, updates=plus(self.updates, 1), updated_at=empty.size + step
         )
 
 
 class Clock(NamedTuple):
-    """What is counted once for a whole state.
+    """What is counted once for all the multipliers of a state.
 
     Attributes:
-        examples: Examples in the open window.
-        loss: The mean of the finite losses in the latest window that had any.
-        losses: How many the open window has had.
-        steps: Observations of which some element was taken in.
-        updates: Windows closed.
-        skipped: Elements left out.
+        examples: The number of examples in the open window.
+        loss: The mean of the finite losses in the latest window that had any, or 0 if none has had one.
+        losses: The number of finite losses in the open window.
+        steps: The number of observations in which some element was measured and finite.
+        updates: The number of windows that have closed. A bound's schedule is a function of it.
+        skipped: The number of observed elements that were left out.
     """
 
     examples: Sum
@@ -87,19 +124,78 @@ class Clock(NamedTuple):
 
     @classmethod
     def at_start(cls) -> "Clock":
-        zero, none = jnp.zeros(()), jnp.zeros((), jnp.int32)
-        return cls(Sum(zero, zero), zero, none, none, none, none)
+        zero, no_count = jnp.zeros(()), jnp.zeros((), jnp.int32)
+        return cls(Sum(zero, zero), zero, no_count, no_count, no_count, no_count)
 
-    def add(self, examples: Sum, loss: Array) -> "Clock":
-        losses = plus(self.losses, 1)
-        share = 1 / losses.astype(loss.dtype)
+    def add_examples(self, examples: Sum) -> "Clock":
+        return self._replace(examples=self.examples.add(examples.high).add(examples.low))
+
+    def add_step(self, loss: Array | None) -> "Clock":
+        """Count a step, and add its loss to the window's mean if there is one and it is finite."""
+        clock = self._replace(steps=plus(self.steps, 1))
+        if loss is None:
+            return clock
+        share = 1 / (self.losses.astype(loss.dtype) + 1)
         mean = (1 - share) * self.loss + share * loss
-        clock = select(is_finite(mean), self._replace(loss=mean, losses=losses), self)
-        return clock._replace(examples=self.examples.add(examples.high).add(examples.low), steps=plus(self.steps, 1))
+        is_finite = jnp.isfinite(mean)
+        return clock._replace(loss=jnp.where(is_finite, mean, self.loss), losses=plus(self.losses, is_finite))
 
-    def skip(self, elements: Array) -> "Clock":
+    def add_skipped(self, elements: Array) -> "Clock":
         return self._replace(skipped=plus(self.skipped, jnp.count_nonzero(elements)))
 
     def closed(self) -> "Clock":
-        blank = Clock.at_start()
-        return self._replace(examples=blank.examples, losses=blank.losses, updates=plus(self.updates, 1))
+        empty = Clock.at_start()
+        return self._replace(examples=empty.examples, losses=empty.losses, updates=plus(self.updates, 1))
+
+
+class Cadence(NamedTuple):
+    """When a window closes.
+
+    Attributes:
+        is_on: False if windows close only when `observe` is given `force`.
+        examples: The number of examples that this process must count before a window closes.
+        is_valid: False if a setting would have been refused, had it not been traced.
+    """
+
+    is_on: Array
+    examples: Sum
+    is_valid: Array
+
+
+def cadence_of(update_examples: ArrayLike, world_size: ArrayLike, axis_name: AxisName) -> Cadence:
+    """Each of `world_size` processes counts its own examples, so each needs ⌈update_examples / world_size⌉."""
+    limit, valid = _count("update_examples", update_examples)
+    world, world_is_finite = _count("world_size", world_size)
+    valid &= world_is_finite
+    valid &= _checks.require((limit <= 0) | (world > 0), "world_size", world_size, "above 0 with a cadence")
+    if axis_name is not None:
+        expected = "1 with axis_name, which already sums num_examples over replicas"
+        valid &= _checks.require(world == 1, "world_size", world_size, expected)
+    if _checks.is_traced((limit, world)):
+        # Whole numbers stay integers, because float32 could not hold them exactly.
+        limit, world = (x if _checks.is_traced(x) else int(x) for x in (limit, world))
+        world = jnp.where(world > 0, world, 1)
+        with jax.numpy_dtype_promotion("standard"):
+            limit, world = (jnp.asarray(x, jnp.result_type(limit, world)) for x in (limit, world))
+    elif world <= 0:
+        world = 1
+    return Cadence(jnp.asarray(limit > 0), Sum.of_count(-(-limit // world)), jnp.asarray(valid))
+
+
+def batch_examples(num_examples: ArrayLike) -> Sum:
+    """The number of examples behind an observation. It is NaN if `num_examples` is traced and not finite."""
+    count, _ = _count("num_examples", num_examples)
+    _checks.require(count > 0, "num_examples", num_examples, "above 0 when a violation is given")
+    return Sum.of_count(count)
+
+
+def _count(name: str, value: ArrayLike) -> tuple[Any, Any]:
+    """A scalar in a type that is wide enough for `Sum.of_count`, and whether it is finite."""
+    count = _checks.scalar(name, value)
+    if not _checks.is_traced(count):
+        count = count.astype(np.float64)
+    elif count.dtype.itemsize < 4:
+        count = count.astype(_checks.default_float())
+    if jnp.issubdtype(count.dtype, jnp.integer):
+        return count, np.True_
+    return count, _checks.require(abs(count) < np.inf, name, value, "finite")

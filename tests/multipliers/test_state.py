@@ -1,8 +1,3 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -128,21 +123,3 @@ def test_a_traced_integer_count_of_examples():
     observe = jax.jit(alx.observe)
     dual, updated = observe(alx.init(0.0), 1.0, num_examples=jnp.int32(3), update_examples=jnp.int32(4))
     assert not updated and observe(dual, 1.0, num_examples=jnp.uint8(1), update_examples=4.0)[1]
-
-
-@pytest.mark.slow
-def test_fast_math_still_skips_what_is_not_finite():
-    program = """if True:
-        import jax, jax.numpy as jnp, optax, alx
-        tx = alx.constrained(optax.sgd(0.1), jnp.sum, alx.at_most(1.0))
-        for bad in (jnp.nan, jnp.inf):
-            assert jax.jit(alx.observe)(alx.at_most(1.0), bad)[0].skipped == 1
-            update, state = jax.jit(tx.update)(jnp.ones(99).at[7].set(bad), tx.init(jnp.ones(99)), jnp.ones(99))
-            assert state.skipped == 1 and not update.any()
-    """
-    subprocess.run(
-        [sys.executable, "-c", program],
-        check=True,
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"XLA_FLAGS": "--xla_cpu_enable_fast_math=true"},
-    )

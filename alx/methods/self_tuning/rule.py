@@ -50,25 +50,16 @@ class Auto(Method):
         gradients = Gradients(zero, zero, zero, none - 1)
         return Shared(none, course, loss, gradients, Damping(zero, zero, zero), Retreat(zero, zero, zero), zero, zero)
 
-    def penalty_all(
-        self, multiplier: Array, memory: Row, shared: Shared, violation: Array, scale: Array, equality: bool
-    ) -> Array:
+    def penalty_all(self, multiplier: Array, memory: Row, shared: Shared, violation: Array, equality: bool) -> Array:
         """λ·v. For an equality the proportional term acts on the present v, as in an augmented Lagrangian."""
         if not equality:
             return multiplier * violation
-        gain, change = shared.damping.gain, (violation - memory.last) / scale
+        gain, change = shared.damping.gain, violation - memory.last
         acts = abs(change) < c.LEAP * shared.course.stride
         if self.max_multiplier is not None:
-            acts &= abs(multiplier + gain * change / scale) <= self.max_multiplier
+            acts &= abs(multiplier + gain * change) <= self.max_multiplier
         change = jnp.where(acts, change, 0)
         return multiplier * violation + gain * change * change / 2
-
-    def wants_reading(self, shared: Shared, states: int) -> Array:
-        read_at = shared.gradients.read_at
-        # Each state costs a pass of its own, so many of them are each read less often.
-        gap = jnp.minimum(read_at.astype(float) / c.SPACING, c.LONGEST_GAP) * states**0.5
-        is_usual = shared.retreat.last <= c.RETREAT * shared.course.span  # In a divergence, gradients tell nothing.
-        return is_usual & ((shared.updates - read_at).astype(float) >= jnp.maximum(gap, 1))
 
     def read(self, shared: Shared, reading: Reading) -> Shared:
         return shared._replace(gradients=shared.gradients.add(reading, shared.damping.holds, shared.updates))
@@ -77,9 +68,7 @@ class Auto(Method):
         return bool(shared.gradients.read_at < 0)
 
     def update_all(self, multiplier: Array, memory: Row, feedback: Feedback, seen: Array) -> tuple[Array, Row, Shared]:
-        scale = feedback.scale
-        moved, rows, shared = update(multiplier * scale, memory.times(1 / scale), feedback.in_one_unit(), seen)
-        return moved / scale, rows.times(scale), shared
+        return update(multiplier, memory, feedback, seen)
 
 
 def update(multiplier: Array, memory: Row, feedback: Feedback, seen: Array) -> tuple[Array, Row, Shared]:

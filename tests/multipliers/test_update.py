@@ -89,7 +89,7 @@ def test_bfloat16_violations_leave_the_state_wide():
     start = alx.init(0.0, multiplier_init=1.0)
     state, _ = feed_many(start, jnp.full(1000, 0.005, jnp.bfloat16), force=True)
     close(state.multiplier, 3.502, 2e-4)
-    assert {leaf.dtype for leaf in jax.tree.leaves(state)} == {np.dtype("float32")}
+    assert {leaf.dtype for leaf in jax.tree.leaves(state)} == {np.dtype("float32"), np.dtype("int32")}
 
 
 @pytest.mark.slow

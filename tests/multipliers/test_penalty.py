@@ -22,8 +22,8 @@ def test_narrow_values_are_upcast_first():
 
 def test_gradients_never_reach_the_state():
     gradient = jax.grad(lambda state: alx.penalty(state, 1.0)[0], allow_int=True)(alx.init(0.2, multiplier_init=1.0))
-    (floats,) = [leaf for leaf in jax.tree.leaves(gradient) if leaf.dtype != jax.dtypes.float0]
-    assert not floats.any()
+    floats = [leaf for leaf in jax.tree.leaves(gradient) if leaf.dtype != jax.dtypes.float0]
+    assert floats and not np.any(floats)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])

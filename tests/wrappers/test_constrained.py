@@ -127,7 +127,7 @@ def test_under_shard_map_it_takes_the_one_device_step(varying):
     close(jax.jit(jax.shard_map(lambda w, x: step(w, x, "batch"), **specs))(w, x), -w - 2 * x.mean(0))
 
 
-def test_the_bound_that_changed_last_holds():
+def test_the_wrappers_bound_holds_and_an_edit_of_the_states_is_refused():
     @jax.jit
     def train(x, state):
         def step(carry, _):
@@ -148,8 +148,8 @@ def test_the_bound_that_changed_last_holds():
     state.hyperparams["bound"] = jnp.ones(())
     x, state = train(x, state)
     close((x, state.inner_state.duals.bound), (1.0, 1.0), 1e-3)
-    x, state = train(x, with_bound(state, 1.5))
-    close((x, state.inner_state.duals.bound), (1.5, 1.5), 1e-3)
+    with pytest.raises(ValueError, match="Build it again with the new ones"):
+        train(x, with_bound(state, 1.5))
 
 
 def test_refusals():

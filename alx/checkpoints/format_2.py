@@ -1,0 +1,146 @@
+"""Format 2, of alx 0.2: its layout, and its upgrade to format 3.
+
+Flax saved each field of a dual state by name. Orbax saved a few packed arrays, in which the fields of one dtype were
+joined along the last axis. The states of the wrappers were as they are now.
+"""
+
+import math
+from collections import namedtuple
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import serialization
+from jax import ShapeDtypeStruct
+
+from alx._trees import PyTree, edit_nodes, mapped
+from alx.methods.learned import Network
+from alx.methods.self_tuning.rule import Auto, auto
+from alx.multipliers.sides import scheduled_bounds
+from alx.multipliers.state import DualState, checked_method, initial_memory
+
+Saved = dict[str, Any]
+
+HISTORY = "latest change roughness level mean wander spread jump price best"
+
+
+def _record(**fields: Any) -> Any:
+    """A pytree that keeps its fields in this order, which is the order in which they were packed."""
+    return namedtuple("Record", fields)(**fields)  # type: ignore[misc, call-arg]
+
+
+def _uses_auto(like: DualState) -> bool:
+    return isinstance(like.method.size if isinstance(like.method, Network) else like.method, Auto)
+
+
+def _layout(like: DualState) -> tuple[PyTree, PyTree]:
+    """The `Rows` and `Shared` of format 2, with an array or a `ShapeDtypeStruct` for each field."""
+    rows, shared = like.rows, like.shared
+    number, count = (ShapeDtypeStruct(shared.clock.steps.shape, dtype) for dtype in (rows.bound.dtype, jnp.int32))
+    element = ShapeDtypeStruct(like.shape, rows.bound.dtype)
+    memory, shared_memory = rows.memory, shared.memory
+    if _uses_auto(like):
+        memory = _record(**dict.fromkeys(["integral", "last", "trend", "level", "lagged"], rows.bound))
+        statistics = [count, *[number] * 22, count, *[number] * 8]  # None of these is used by the present rule.
+        shared_memory = shared_memory._replace(size=statistics) if isinstance(like.method, Network) else statistics
+    total = _record(high=number, low=number)
+    summary = _record(
+        **dict.fromkeys(["worst", "usual_worst", "peak"], number),
+        **{"cumulative": total, "reach": number, "usual_multiplier": number, "steady": count},
+        **dict.fromkeys(["plateau", "greatest_multiplier", "usual_loss", "greatest_loss"], number),
+        one_class=count,
+    )
+    return _record(
+        multiplier=rows.multiplier,
+        bound=rows.bound,
+        window=_record(**rows.window._asdict(), magnitude=ShapeDtypeStruct(rows.bound.shape, jnp.int16)),
+        memory=memory,
+        history=_record(**dict.fromkeys(HISTORY.split(), element), misses=ShapeDtypeStruct(like.shape, jnp.int16)),
+    ), _record(method=saved_method(like), clock=shared.clock, memory=shared_memory, summary=summary, origin=count)
+
+
+def saved_method(like: DualState) -> PyTree:
+    """The method's settings before format 3, when `auto` had only its cap."""
+    return edit_nodes(like.method, Auto, lambda rule: _record(max_multiplier=rule.max_multiplier))
+
+
+def _slots(like: DualState) -> Iterator[tuple[str, tuple[int, ...], ShapeDtypeStruct, bool]]:
+    """For each field: the name of its packed array, that array's leading axes, the field, and whether it was split.
+
+    A count that had no axis of elements was split into two floats, of its high and its low 16 bits.
+    """
+    label = f"format2_{like.kind}_{type(like.method).__name__}" + "_capped" * (like.method.max_multiplier is not None)
+    stack = like.clock.steps.shape  # The leading axes of states that were saved from vmap or pmap.
+    for part, leading in zip(_layout(like), (like.shape, stack), strict=True):
+        for field in jax.tree.leaves(part):
+            is_split = leading == stack and field.dtype in (jnp.int16, jnp.int32)
+            dtype = "float" if is_split or field.dtype == like.rows.bound.dtype else field.dtype
+            yield f"{label}_{'shared' if leading == stack else 'rows'}_{dtype}", leading, field, is_split
+
+
+def template(like: PyTree) -> PyTree:
+    """What Orbax needs to restore a checkpoint of format 2."""
+
+    def packed(state: DualState) -> Saved:
+        parts: dict[str, list[np.ndarray]] = {}
+        for name, leading, field, is_split in _slots(state):
+            width = math.prod(field.shape[len(leading) :]) * (2 if is_split else 1)
+            parts.setdefault(name, []).append(np.zeros((*leading, width), float if is_split else field.dtype))
+        return {"packed": {name: jnp.asarray(np.concatenate(group, -1)) for name, group in parts.items()}}
+
+    return edit_nodes(like, DualState, packed)
+
+
+def by_name(like: PyTree, restored: PyTree) -> Saved:
+    """What Flax would have saved, from what Orbax restored into `template(like)`."""
+
+    def unpacked(state: DualState, saved: Saved) -> Saved:
+        remaining, fields = jax.device_get(saved["packed"]), []
+        for name, leading, field, is_split in _slots(state):
+            width = math.prod(field.shape[len(leading) :]) * (2 if is_split else 1)
+            part, remaining[name] = np.split(remaining[name], [width], -1)
+            if is_split:
+                high, low = np.split(part.astype(np.int32), 2, -1)
+                part = high << 16 | low
+            fields.append(part.reshape(field.shape))
+        rows, shared = jax.tree.unflatten(jax.tree.structure(_layout(state)), fields)
+        return {"format": 2, state.kind: {type(state.method).__name__: {"rows": rows, "shared": shared}}}
+
+    def is_dual(node: Any) -> bool:
+        return isinstance(node, DualState)
+
+    return serialization.to_state_dict(
+        jax.tree.map(lambda node, old: unpacked(node, old) if is_dual(node) else old, like, restored, is_leaf=is_dual)
+    )
+
+
+def upgraded(like: DualState, parts: Saved) -> Saved:
+    """The rows and the shared part of format 3, from those of format 2."""
+    upgrade = mapped(lambda parts: _upgraded_one(like, parts), like.clock.steps)
+    return upgrade(jax.tree.map(jnp.asarray, parts))
+
+
+def _upgraded_one(like: DualState, parts: Saved) -> Saved:
+    rows, shared = dict(parts["rows"]), dict(parts["shared"])
+    rows["window"] = {name: field for name, field in rows["window"].items() if name != "magnitude"}
+    del shared["origin"]
+    # Format 2 did not record whether a bound was on a schedule, so that comes from the template.
+    rank = len(like.shape) - like.clock.steps.ndim
+    shared["scheduled"] = scheduled_bounds(like.schedules, shared["clock"]["updates"], rank)
+    if _uses_auto(like):
+        rows["memory"], settings, memory = _resumed_auto(like, rows, shared)
+        if isinstance(like.method, Network):
+            shared["method"] = shared["method"] | {"size": settings | shared["method"]["size"]}
+            shared["memory"] = shared["memory"] | {"size": memory}
+        else:
+            shared["method"], shared["memory"] = settings | shared["method"], memory
+    return serialization.to_state_dict({"rows": rows, "shared": shared})
+
+
+def _resumed_auto(like: DualState, rows: Saved, shared: Saved) -> tuple[PyTree, Saved, PyTree]:
+    """The memories and the settings with which the present `auto` goes on from the old rule's λ."""
+    rule = checked_method(auto())
+    memory = initial_memory(like.kind, rule, rows["multiplier"])
+    return memory, serialization.to_state_dict(rule), rule.init_shared()

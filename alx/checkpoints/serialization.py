@@ -1,0 +1,125 @@
+"""How states are saved with `flax.serialization`, and `migrate`, which opens earlier formats with Orbax.
+
+Format 3 is the fields of `Rows` and `Shared`, the methods' settings and memories, and the fields of
+`ConstrainedState`, `SearchState`, `ProjectionState` and `Best`. A change to any of them needs a new format.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import serialization, traverse_util
+
+from alx.checkpoints import format_1, format_2
+from alx.checkpoints.format_2 import Saved
+from alx.multipliers.state import DualState
+from alx.projection.state import ProjectionState
+from alx.wrappers.line_search import SearchState
+
+FORMAT = 3
+STATES = (DualState, ProjectionState, SearchState)
+SAME_CALLS = "Restore into a state built by the same calls as the one saved."
+
+T = TypeVar("T")
+
+
+def migrate(restore: Callable[[Any], Any], like: T) -> T:
+    """Open a checkpoint of any format with Orbax, or with any checkpointer that restores into a template.
+
+    With `flax.serialization` this is not needed: `from_bytes` opens every format.
+
+    Args:
+        restore: Takes a template and returns the checkpoint, as `lambda like: checkpointer.restore(path, like)`. It is
+            called with each format's template in turn, until it raises no `ValueError`.
+        like: A pytree like the one that was saved, with its states built by the same calls. It may come from
+            `jax.eval_shape`.
+    """
+    try:
+        return restore(like)
+    except ValueError as error:
+        for earlier in (format_2, format_1):
+            try:
+                saved = restore(earlier.template(like))
+            except ValueError:
+                continue
+            return _from_template(like, saved, earlier.by_name)
+        error.add_note(f"The checkpoint matches the template in no format of alx. {SAME_CALLS}")
+        raise
+
+
+def _from_template(like: T, saved: Any, by_name: Callable[[Any, Any], Saved]) -> T:
+    """`like`, filled from what was restored into an earlier format's template."""
+
+    def filled(node: Any, old: Any) -> Any:
+        return serialization.from_state_dict(node, by_name(node, old)) if isinstance(node, STATES) else old
+
+    return jax.tree.map(filled, like, saved, is_leaf=lambda node: isinstance(node, STATES))
+
+
+def _saved_dual(state: DualState) -> Saved:
+    """Every field by name, under the kind and the method. Those two are keys, so that every leaf is a number."""
+    parts = serialization.to_state_dict({"rows": state.rows, "shared": state.shared})
+    return {"format": FORMAT, state.kind: {type(state.method).__name__: parts}}
+
+
+def _restored_dual(like: DualState, saved: Saved) -> DualState:
+    if "ledger" in saved:
+        _expect("bounds of shape", np.shape(saved["bound"]), like.rows.bound.shape)
+        saved = format_1.upgraded_dual(like, saved)
+    if "format" not in saved:
+        _refuse(f"the entries {list(saved)}", "one dual state")
+    if saved["format"] not in (2, FORMAT):
+        _refuse(f"format {saved['format']}", f"format {FORMAT}", "Upgrade alx.")
+    ((kind, by_method),) = ((key, value) for key, value in saved.items() if key != "format")
+    ((method, parts),) = by_method.items()
+    _expect("the kind", kind, like.kind)
+    _expect("the method", method, type(like.method).__name__)
+    _expect("bounds of shape", np.shape(parts["rows"]["bound"]), like.rows.bound.shape)
+    if saved["format"] == 2:
+        parts = format_2.upgraded(like, parts)
+    template = {"rows": like.rows, "shared": like.shared}
+    _expect_same_arrays(parts, serialization.to_state_dict(template))
+    restored = serialization.from_state_dict(template, parts)
+    return dataclasses.replace(like, **jax.tree.map(lambda leaf, old: jnp.array(leaf, old.dtype), restored, template))
+
+
+def _expect_same_arrays(saved: Saved, expected: Saved) -> None:
+    """Flax would put an array where the template has None, or one of another shape, without complaint."""
+    saved, expected = (
+        {name: np.shape(leaf) for name, leaf in traverse_util.flatten_dict(tree, sep="/").items() if leaf is not None}
+        for tree in (saved, expected)
+    )
+    for name in sorted(saved.keys() | expected.keys()):
+        if saved.get(name) != expected.get(name):
+            _refuse(*(f"{name} of shape {one[name]}" if name in one else f"no {name}" for one in (saved, expected)))
+
+
+def _expect(what: str, saved: object, expected: object) -> None:
+    if saved != expected:
+        _refuse(f"{what} {saved}", str(expected))
+
+
+def _refuse(saved: str, expected: str, remedy: str = SAME_CALLS) -> None:
+    path = serialization.current_path()
+    raise ValueError(f"The checkpoint has {saved} at {path!r}, but the state to restore into has {expected}. {remedy}")
+
+
+def _fields(state: ProjectionState | SearchState) -> Saved:
+    names = [field.name for field in dataclasses.fields(state) if field.metadata.get("pytree_node", True)]
+    return {name: getattr(state, name) for name in names}
+
+
+def _saved_wrapper(state: ProjectionState | SearchState) -> Saved:
+    return serialization.to_state_dict(_fields(state))
+
+
+def _restored_wrapper(like: ProjectionState | SearchState, saved: Saved) -> ProjectionState | SearchState:
+    return like.replace(**serialization.from_state_dict(_fields(like), format_1.upgraded_wrapper(like, saved)))
+
+
+serialization.register_serialization_state(DualState, _saved_dual, _restored_dual)
+serialization.register_serialization_state(SearchState, _saved_wrapper, _restored_wrapper, override=True)
+serialization.register_serialization_state(ProjectionState, _saved_wrapper, _restored_wrapper, override=True)

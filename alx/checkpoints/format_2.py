@@ -43,7 +43,7 @@ def _layout(like: DualState) -> tuple[PyTree, PyTree]:
     memory, shared_memory = rows.memory, shared.memory
     if _uses_auto(like):
         memory = _record(**dict.fromkeys(["integral", "last", "trend", "level", "lagged"], rows.bound))
-        statistics = [count, *[number] * 22, count, *[number] * 8]  # None of these is used by the present rule.
+        statistics = [count, *[number] * 23, count, *[number] * 8]  # None of these is used by the present rule.
         shared_memory = shared_memory._replace(size=statistics) if isinstance(like.method, Network) else statistics
     total = _record(high=number, low=number)
     summary = _record(

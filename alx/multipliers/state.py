@@ -168,10 +168,13 @@ class DualState:
         return (self.rows, self.shared), (self.kind, self.names, self.schedules, self.is_wrapped)
 
     def tree_flatten_with_keys(self) -> tuple[tuple[tuple[DictKey, Any], ...], tuple[Any, ...]]:
-        # Orbax saves each leaf under its path. With the kind and the method in the paths, it refuses other templates.
-        keys = DictKey(f"{self.kind}_rows"), DictKey(f"{type(self.method).__name__}_shared")
-        children, static = self.tree_flatten()
-        return tuple(zip(keys, children, strict=True)), static
+        # Orbax matches leaves to a template by their paths, and lets None match any array. So that it refuses a state
+        # that was built by other calls, the paths say the kind, the schedules, the method and its unset settings.
+        settings = jax.tree.leaves_with_path(self.method, is_leaf=lambda leaf: leaf is None)
+        unset = "".join(f"_no_{_trees.name_of(path[-1:])}" for path, leaf in settings if leaf is None)
+        scheduled = "".join(f"_scheduled{side}" for side, schedule in enumerate(self.schedules) if schedule)
+        rows, shared = DictKey(self.kind + scheduled), DictKey(type(self.method).__name__ + unset)
+        return ((rows, self.rows), (shared, self.shared)), self.tree_flatten()[1]
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[Rows, Shared]) -> "DualState":

@@ -11,8 +11,23 @@ from tests.helpers import MODES, close, mesh, minimize, on_replicas, p1
 W = jnp.array([0.6, 0.8])
 
 
-def unit(dual):
-    return dual.shared_memory.gradients.unit
+class Listener(alx.methods.Method):
+    """Dual ascent, which keeps the latest reading."""
+
+    reads_gradients = True
+
+    def init_shared(self):
+        return alx.read_gradients(0.0, 0.0)._replace(taken=jnp.array(False))
+
+    def read(self, shared, reading):
+        return reading
+
+    def update(self, multiplier, memory, feedback):
+        return multiplier + 0.1 * feedback.violation, memory
+
+
+def read_ratio(dual):
+    return dual.shared_memory.ratio
 
 
 def test_it_is_penalty_grad_and_observe():
@@ -54,23 +69,23 @@ def test_at_a_kkt_point_each_reading_is_its_multiplier():
         return loss, [square(p["w"]).sum(), p["b"], p["b"]]
 
     params = {"w": W, "b": jnp.bfloat16(1), "free": 0.0, "rows": jnp.arange(2)}
-    duals = [alx.at_most(1.0), alx.at_least(1.0), alx.init(1.0)]
+    duals = [alx.at_most(1.0, method=Listener()), alx.at_least(1.0, method=Listener()), alx.init(1.0)]
     _, gradient, duals = jax.jit(alx.value_and_grad(terms))(params, duals)
-    close([unit(dual) for dual in duals[:2]], [0.5, 3])
-    assert gradient["b"].dtype == jnp.bfloat16 and duals[0].shared_memory.gradients.opposition == 1
+    close([read_ratio(dual) for dual in duals[:2]], [0.5, 3])
+    assert gradient["b"].dtype == jnp.bfloat16 and duals[0].shared_memory.opposition == 1
 
 
 @pytest.mark.slow
 def test_a_step_built_by_hand_takes_the_same_reading():
-    dual, value = alx.at_most(0.5, shape=2), lambda w: w**3
+    dual, value = alx.at_most(0.5, shape=2, method=Listener()), lambda w: w**3
     p, q = 3 * W, jax.grad(lambda w: alx.pressure(dual, value(w)))(W)
     by_hand, _ = alx.observe(dual, value(W) - 0.5, loss=1.5, reading=alx.read_gradients(p, q))
     close(by_hand, alx.value_and_grad(lambda w: (1.5 * (w @ w), value(w)))(W, dual)[2])
-    close(unit(by_hand), 1 / 0.8)  # Only the second element is broken: 3w / 3w².
+    close(read_ratio(by_hand), 1 / 0.8)  # Only the second element is broken: 3w / 3w².
 
 
-def test_gradients_that_share_no_parameter_give_no_unit():
-    close(alx.read_gradients(jnp.array([1.0, 0]), jnp.array([0, 1.0]))[:3], (0, 0, 0))
+def test_gradients_that_share_no_parameter_give_no_read_ratio():
+    close(alx.read_gradients(jnp.array([1.0, 0]), jnp.array([0, 1.0]))[:2], (0, 0))
 
 
 @pytest.mark.parametrize(("method", "expected"), [(alx.methods.auto(), range(40, 70)), (alx.methods.pid(), [0])])
@@ -101,7 +116,7 @@ def train(duals, batch, axis_name=None, vary=lambda w: w):
         return (w - 0.05 * gradient, duals), loss
 
     (w, duals), losses = lax.scan(step, (W, duals), length=12)
-    return w, losses, [(dual.multiplier, unit(dual)) for dual in duals.values()]
+    return w, losses, [(dual.multiplier, *jax.tree.leaves(dual.shared_memory)) for dual in duals.values()]
 
 
 DUALS = {"mean": alx.at_most(0.1), "gap": alx.between(-0.1, 0.1)}
@@ -112,7 +127,7 @@ BATCH = np.random.default_rng(0).normal(0.5, size=(16, 2)).astype(np.float32)
 @pytest.mark.parametrize("mode", [pytest.param(m, marks=[] if m == "shard_map" else pytest.mark.slow) for m in MODES])
 def test_replicas_reproduce_one_device(mode):
     expected = train(DUALS, BATCH)
-    assert np.all(expected[2])
+    assert all(multiplier for multiplier, *_ in expected[2])
     close(on_replicas(mode, lambda duals, x: train(duals, x, "batch"), DUALS, BATCH), expected, 1e-4)
 
 
@@ -155,6 +170,71 @@ def test_terms_is_traced_once_and_may_return_what_is_no_array():
         assert aux["label"] == "text"
         return aux["w"], gradient, dual
 
-    w, gradient, dual = step(jnp.ones(2), alx.at_most(1.0, multiplier_init=0.5))
+    w, gradient, dual = step(jnp.ones(2), alx.at_most(1.0, multiplier_init=0.5, method=Listener()))
     assert len(calls) == 1
-    close((w, gradient, unit(dual)), (np.ones(2), np.full(2, 2.5), 2))
+    close((w, gradient, read_ratio(dual)), (np.ones(2), np.full(2, 2.5), 2))
+
+
+def test_the_classic_controller_updates_at_every_step_unless_told_when():
+    step = alx.value_and_grad(lambda w: (w, w))
+    close(step(2.0, alx.init(1.0))[2].multiplier, 0.5)
+    assert (
+        step(2.0, alx.init(1.0), force=False)[2].multiplier
+        == step(2.0, alx.init(1.0), update_examples=0)[2].multiplier
+        == 0
+    )
+    assert alx.observe(alx.init(1.0), 1.0)[0].multiplier == 0
+
+
+def test_other_keywords_reach_terms():
+    step = alx.value_and_grad(lambda w, *, train: (w * (3 if train else 1), w))
+    assert step(2.0, alx.init(5.0), train=True, num_examples=4)[:2] == (6, 3)
+
+
+def test_a_callback_in_terms_runs_once_on_a_step_that_reads_the_gradients():
+    calls = []
+
+    def terms(w):
+        jax.debug.callback(calls.append, w)
+        return w @ w, w.sum()
+
+    dual = jax.jit(alx.value_and_grad(terms))(W, alx.at_most(1.0, method=Listener()))[2]
+    jax.effects_barrier()
+    assert len(calls) == 1 and dual.shared_memory.taken
+
+
+def test_a_reference_in_terms_is_written_once_on_a_step_that_reads_the_gradients():
+    calls = jax.new_ref(jnp.zeros((), jnp.int32))
+
+    def terms(w):
+        calls[...] += 1
+        return w @ w, w.sum()
+
+    dual = jax.jit(alx.value_and_grad(terms))(W, alx.at_most(1.0, method=Listener()))[2]
+    assert calls[...] == 1 and dual.shared_memory.taken
+
+
+@pytest.mark.slow
+def test_float16_trains_under_dynamic_loss_scaling():
+    def terms(w):
+        narrow = w.astype(jnp.float16)
+        return jnp.sum((narrow - 2 * W.astype(jnp.float16)) ** 2), narrow @ narrow
+
+    def step(carry, _):
+        w, dual, scale, run = carry
+        _, gradient, dual = alx.value_and_grad(terms)(w, dual, loss_scale=scale)
+        kept = jnp.isfinite(gradient).all()
+        run = jnp.where(kept, run + 1, 0)
+        scale = jnp.where(kept, jnp.where(run % 2000 == 0, 2 * scale, scale), scale / 2)
+        return (jnp.where(kept, w - 0.01 * gradient, w), dual, scale, run), kept
+
+    (w, dual, _, _), kept = lax.scan(step, (jnp.zeros(2), alx.at_most(1.0), 2.0**16, 0), length=20_000)
+    assert 0 < np.sum(~kept) < 15
+    close(w, W, 2e-3)
+    close(dual.multiplier, 1, 0.02)
+
+
+def test_the_loss_scale_saves_a_gradient_that_would_underflow():
+    step = alx.value_and_grad(lambda w: (1e-8 * w.astype(jnp.float16).astype(float), w))
+    assert step(1.0, alx.init(5.0))[1] == 0
+    close(step(1.0, alx.init(5.0), loss_scale=2.0**15)[1] * 1e8, 1, 1e-3)

@@ -123,3 +123,9 @@ def test_a_traced_integer_count_of_examples():
     observe = jax.jit(alx.observe)
     dual, updated = observe(alx.init(0.0), 1.0, num_examples=jnp.int32(3), update_examples=jnp.int32(4))
     assert not updated and observe(dual, 1.0, num_examples=jnp.uint8(1), update_examples=4.0)[1]
+
+
+def test_it_is_an_ordinary_pytree_of_named_arrays_with_integer_counts():
+    dual = feed(alx.at_most(2.0, method=pid(1.0, 0.5)), [1.0])
+    assert optax.tree.get(dual, "multiplier") == 1.5 and optax.tree.get(dual, "integral") == 0.5
+    assert optax.tree.get(dual, "steps").dtype == jnp.int32

@@ -2,6 +2,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import serialization
 
@@ -165,3 +166,29 @@ def test_replicas_are_independent_without_an_axis():
         jnp.array([[0.4], [-0.2]])
     )
     close(states.multiplier, [0.2, 0])
+
+
+def test_an_observation_with_no_loss_leaves_the_windows_mean_loss_alone():
+    class Recorder(alx.methods.Method):
+        def update(self, multiplier, memory, feedback):
+            return feedback.loss, memory
+
+    dual, _ = alx.observe(alx.at_most(0.0, method=Recorder(update_examples=2)), 1.0, loss=10.0)
+    assert alx.observe(dual, 1.0)[0].multiplier == 10
+
+
+def test_a_schedule_moves_on_while_a_group_is_absent():
+    present = np.random.default_rng(0).uniform(size=3000) < 0.3
+    dual = alx.at_most(optax.linear_schedule(4.0, 1.0, 2000), method=alx.methods.pid())
+    dual, (_, updated) = feed_many(dual, alx.Measurement(np.zeros(3000), weight=present))
+    close(dual.bound, 1)
+    assert updated.tolist() == present.tolist()
+
+
+@pytest.mark.slow
+def test_a_wide_vmap_and_a_long_list_of_states_compile():
+    dual, violations = alx.at_most(1.0, shape=32), np.random.default_rng(0).normal(size=(128, 32))
+    expected = alx.observe(dual, violations[5], loss=1.0)[0]
+    wide = jax.jit(jax.vmap(lambda v: alx.observe(dual, v, loss=1.0)[0]))(violations)
+    close(jax.tree.map(lambda leaf: leaf[5], wide), expected, 1e-5)
+    close(jax.jit(alx.observe)([dual] * 64, list(violations[:64]), loss=1.0)[0][5], expected, 1e-5)

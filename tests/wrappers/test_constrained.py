@@ -160,3 +160,43 @@ def test_refusals():
         tx.update(1.0, tx.init(1.0), 1.0, constraint_args=jnp.ones(2))
     with pytest.raises(TypeError, match="constraint_fn must be a function"):
         alx.constrained(optax.sgd(0.1), alx.at_most(1.0), jnp.sum)
+
+
+def test_a_wrapper_that_is_built_again_takes_up_a_cap_a_schedule_and_another_optimizer():
+    def after_two_steps(bound=0.0, rate=1.0, **cap):
+        dual = alx.at_most(bound, method=alx.methods.lagrangian(optax.sgd(rate), **cap))
+        update = jax.jit(alx.constrained(optax.sgd(0.0), lambda x: x, dual).update)
+        return update(0.0, update(0.0, first, 5.0)[1], 5.0)[1].duals
+
+    first = alx.constrained(optax.sgd(0.0), lambda x: x, alx.at_most(0.0, method=alx.methods.lagrangian())).init(5.0)
+    assert after_two_steps(max_multiplier=0.5).multiplier == 0.5
+    assert after_two_steps(rate=2.0).multiplier == 20
+    scheduled = after_two_steps(optax.linear_schedule(4.0, 0.0, 4))
+    assert (scheduled.bound, scheduled.multiplier) == (2, 1 + 2)
+
+
+def test_a_schedule_may_be_built_from_a_hyperparameter_at_every_step():
+    def make(end):
+        dual = alx.at_most(optax.linear_schedule(3.0, end, 4), method=alx.methods.pid())
+        return alx.constrained(optax.sgd(0.1), jnp.sum, dual)
+
+    assert descend(optax.inject_hyperparams(make)(1.0), toward([2.0]), [0.0], 5)[1].inner_state.duals.bound == 1
+
+
+def test_a_bound_that_inject_hyperparams_has_rounded_is_refused():
+    def make(bound):
+        return alx.constrained(optax.sgd(0.1), jnp.sum, alx.at_most(bound))
+
+    params = jnp.ones(2, jnp.bfloat16)
+    with pytest.raises(TypeError, match="hyperparam_dtype=jnp.float32"):
+        optax.inject_hyperparams(make)(0.999).init(params)
+    tx = optax.inject_hyperparams(make, hyperparam_dtype=jnp.float32)(0.999)
+    close(tx.update(params, tx.init(params), params)[1].inner_state.duals.bound, 0.999)
+
+
+def test_extra_arguments_reach_an_optimizer_inside_multi_steps():
+    scaled = optax.GradientTransformationExtraArgs(
+        optax.init_empty_state, lambda grads, state, params, *, factor, **_: (factor * grads, state)
+    )
+    tx = alx.constrained(optax.MultiSteps(scaled, 1), jnp.sum, alx.init(5.0))
+    assert tx.update(jnp.ones(()), tx.init(jnp.ones(())), jnp.ones(()), factor=3.0)[0] == 3

@@ -207,3 +207,17 @@ def test_a_physics_informed_network():
     answers = hidden(trained, held_out) @ trained["out"], finish(trained, state.duals)
     before, after = (abs(answer - exact(held_out)).max() for answer in answers)
     assert after < before / 3
+
+
+@pytest.mark.parametrize("wrap", [optax.flatten, lambda lbfgs: optax.masked(lbfgs, {"a": True, "b": False})])
+def test_lbfgs_on_part_of_the_parameters_is_refused_by_name(wrap):
+    with pytest.raises(ValueError, match="optax.masked, optax.partition or optax.flatten"):
+        alx.constrained(wrap(optax.lbfgs()), lambda p: p["a"], alx.at_most(1.0)).init(
+            {"a": jnp.ones(()), "b": jnp.ones(2)}
+        )
+
+
+def test_fresh_samples_are_refused_by_name():
+    tx, x = alx.constrained(optax.lbfgs(), lambda x: alx.Measurement(x, features=()), alx.at_most(1.0)), jnp.ones(3)
+    with pytest.raises(TypeError, match="features=, but the optimizer has a line search"):
+        tx.update(x, tx.init(x), x, value=3.0, grad=x, value_fn=jnp.sum)

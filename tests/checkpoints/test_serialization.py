@@ -1,4 +1,5 @@
 import functools
+import gc
 from pathlib import Path
 
 import chex
@@ -11,10 +12,11 @@ import pytest
 from flax import serialization
 
 import alx
+from tests.checkpoints import runs
 from tests.helpers import close, feed_many, mesh, x64
 from tests.integration import job
 
-SAVED = Path(__file__).parent / "checkpoints"
+SAVED = Path(__file__).parent / "saved"
 
 
 def save_and_restore(path, state, like):
@@ -74,20 +76,22 @@ def with_orbax(name, like):
         return checkpointer.restore(SAVED / name, like)
 
 
-OPEN = {
-    "format 1, Flax": lambda like: serialization.from_bytes(like, (SAVED / "format_1.msgpack").read_bytes()),
-    "format 1, Orbax": lambda like: alx.migrate(functools.partial(with_orbax, "format_1.orbax"), like),
-    "format 2, Flax": lambda like: serialization.from_bytes(like, (SAVED / "format_2.msgpack").read_bytes()),
-    "format 2, Orbax": functools.partial(with_orbax, "format_2.orbax"),
-}
+def opened(name, library, like):
+    if library == "Flax":
+        return serialization.from_bytes(like, (SAVED / f"{name}.msgpack").read_bytes())
+    return alx.migrate(functools.partial(with_orbax, f"{name}.orbax"), like)
+
+
+LIBRARIES, FORMATS = ["Flax", "Orbax"], ["format_1", "format_2", "format_3"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OPEN)
-def test_a_saved_state_opens_whole_and_trains_on(name):
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_saved_state_opens_whole_and_trains_on(name, library):
     """Each file holds `every_kind` after five steps, as the release of its format saved it."""
     fresh, step = every_kind()
-    restored = OPEN[name](fresh)
+    restored = opened(name, library, fresh)
     chex.assert_trees_all_equal_shapes_and_dtypes(restored, fresh)
     assert restored["duals"]["pid"].window.observations.tolist() == [5, 0, 5]
     # Two windows of two have closed, and a fifth observation is waiting.
@@ -96,18 +100,59 @@ def test_a_saved_state_opens_whole_and_trains_on(name):
     chex.assert_tree_all_finite(step(restored))
 
 
-def test_format_2_has_not_changed():
-    """A change to what a state holds, or to its order, needs a new format."""
-    by_name, packed = (OPEN[f"format 2, {library}"](every_kind()[0]) for library in ("Flax", "Orbax"))
-    chex.assert_trees_all_equal(by_name, packed)
+def test_format_3_has_not_changed():
+    """A change to what a state holds needs a new format."""
+    restored = with_orbax("format_3.orbax", every_kind()[0])
+    saved = serialization.msgpack_restore((SAVED / "format_3.msgpack").read_bytes())
+    chex.assert_trees_all_equal(serialization.to_state_dict(restored), saved)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_both_libraries_open_the_same_duals_from_a_template_that_has_no_values(name):
+    fresh = every_kind()[0]
+    expected = opened(name, "Flax", fresh)
+    for library in LIBRARIES:
+        restored = opened(name, library, jax.eval_shape(lambda: fresh))
+        chex.assert_trees_all_equal(*((tree["duals"], tree["opt_state"][1].duals) for tree in (restored, expected)))
+
+
+def test_format_2_opens_with_every_number_that_is_still_kept():
+    restored = serialization.to_state_dict(opened("format_2", "Orbax", every_kind()[0]))
     saved = serialization.msgpack_restore((SAVED / "format_2.msgpack").read_bytes())
-    chex.assert_trees_all_equal(serialization.to_state_dict(by_name), saved)
+    for name, dual in every_kind()[0]["duals"].items():
+        new, old = (tree["duals"][name][dual.kind][type(dual.method).__name__] for tree in (restored, saved))
+        del old["rows"]["window"]["magnitude"]
+        for part, field in [("rows", "multiplier"), ("rows", "bound"), ("rows", "window"), ("shared", "clock")]:
+            close(new[part][field], old[part][field], 0)
+        if name != "auto":
+            close((new["rows"]["memory"], new["shared"]["method"]), (old["rows"]["memory"], old["shared"]["method"]), 0)
+    close((restored["best"], restored["opt_state"]["0"]), (saved["best"], saved["opt_state"]["0"]), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "answer", "price"),
+    [("rows", [1, 1], [1, 3]), ("equality", [-0.5, 1.5], 2.5), ("scheduled", [2, 1], 3), ("network", [2, 1], 3)],
+)
+def test_auto_goes_on_from_format_2_with_no_jump(name, answer, price):
+    by_flax, by_orbax = (opened("format_2_runs", library, runs.fresh())[name] for library in LIBRARIES)
+    chex.assert_trees_all_equal(*map(jax.tree.leaves, (by_flax, by_orbax)))
+    _, (path, multipliers) = runs.train(name, by_flax, 2000)
+    close(multipliers[:10], np.stack([by_flax[1].duals.multiplier] * 10), 0.02)
+    close(path, np.tile(answer, (2000, 1)), 0.02)
+    close(multipliers[-1], price, 0.01)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_stacked_states_open_from_format_2(library):
+    restored = opened("format_2_runs", library, runs.fresh())["stacked"]
+    close((restored.multiplier, restored.clock.updates), (np.array([[2, 2], [4, 4], [6, 6]]), np.full(3, 4)), 0)
 
 
 def test_format_1_opens_with_every_number_that_it_saved():
-    restored = OPEN["format 1, Flax"](every_kind()[0])
+    restored = opened("format_1", "Flax", every_kind()[0])
     saved = serialization.msgpack_restore((SAVED / "format_1.msgpack").read_bytes())
-    chex.assert_trees_all_equal(restored, OPEN["format 1, Orbax"](every_kind()[0]))
+    chex.assert_trees_all_equal(restored, opened("format_1", "Orbax", every_kind()[0]))
     for name, old in saved["duals"].items():
         new = restored["duals"][name]
         window = new.window.total.high, new.window.size, new.window.typical_weight, new.window.updates
@@ -150,21 +195,45 @@ def test_constrained_around_a_line_search_opens_from_format_1():
         chex.assert_trees_all_equal(serialization.from_bytes(like, serialization.to_bytes(state)), state)
 
 
+methods, SHRINKING = alx.methods, optax.linear_schedule(4.0, 1.0, 100)
+
+
+def under(method):
+    return alx.at_most(1.0, method=method)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Orbax leaves its other reads running.
 @pytest.mark.parametrize(
-    ("like", "message"),
+    ("saved", "like", "message"),
     [
-        (alx.at_least(1.0), "at_least"),
-        (alx.between(0, 1.0), "between"),
-        (alx.at_most(1.0, method=alx.methods.pid()), "PID"),
-        (alx.at_most(1.0, shape=3), "shape|rows"),
+        (alx.at_most(1.0), alx.at_least(1.0), "at_least"),
+        (alx.at_most(1.0), alx.between(0, 1.0), "between"),
+        (alx.at_most(1.0), under(methods.pid()), "PID"),
+        (alx.at_most(1.0), alx.at_most(1.0, shape=3), "shape"),
+        (under(methods.pid()), under(methods.pid(max_multiplier=2)), "max_multiplier|PID"),
+        (under(methods.pid(max_multiplier=2)), under(methods.pid()), "max_multiplier"),
+        (
+            under(methods.phr(5, None, growth=10)),
+            under(methods.phr(5, 0.01, growth=1.01, shrinkage=None)),
+            "dual_step|shrinkage",
+        ),
+        (under(methods.lagrangian(optax.rmsprop(0.1))), under(methods.lagrangian(optax.sgd(0.1, 0.9))), "memory"),
+        (alx.at_most(SHRINKING).replace(bound=0.5), alx.at_most(SHRINKING), "scheduled"),
+        (alx.at_most(SHRINKING), alx.at_most(SHRINKING).replace(bound=0.5), "scheduled"),
     ],
 )
-def test_a_template_of_another_kind_is_refused_by_name(like, message, tmp_path):
-    saved = alx.at_most(1.0)
+def test_a_template_that_does_not_match_is_refused_by_name(saved, like, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         serialization.from_bytes(like, serialization.to_bytes(saved))
     with pytest.raises(ValueError, match=message):
         save_and_restore(tmp_path, saved, like)
+    gc.collect()
+
+
+def test_migrate_says_when_no_format_matches():
+    with pytest.raises(ValueError) as refusal:
+        opened("format_2", "Orbax", every_kind()[0] | {"duals": alx.at_most(1.0)})
+    assert "in no format of alx" in refusal.value.__notes__[0]
 
 
 def test_named_states_do_not_restore_into_one():
@@ -175,16 +244,9 @@ def test_named_states_do_not_restore_into_one():
 
 def test_a_later_format_is_refused():
     saved = serialization.to_state_dict(alx.at_most(1.0))
-    assert saved["format"] == 2
-    with pytest.raises(ValueError, match="format 3"):
-        serialization.from_state_dict(alx.at_most(1.0), saved | {"format": 3})
-
-
-def test_a_cap_that_only_the_template_has_holds_or_is_refused(tmp_path):
-    saved, like = alx.at_most(0.0, method=alx.methods.pid()), alx.at_most(0.0, method=alx.methods.pid(max_multiplier=2))
-    assert alx.observe(serialization.from_bytes(like, serialization.to_bytes(saved)), 9.0)[0].multiplier == 2
-    with pytest.raises(ValueError, match="capped"):
-        save_and_restore(tmp_path, saved, like)
+    assert saved["format"] == 3
+    with pytest.raises(ValueError, match="format 4"):
+        serialization.from_state_dict(alx.at_most(1.0), saved | {"format": 4})
 
 
 @pytest.mark.slow

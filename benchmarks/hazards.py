@@ -12,7 +12,9 @@ import numpy as np
 import optax
 
 import alx
+from benchmarks.jobs.training import with_gradients, with_no_loss, with_values_only
 
+PATHS = {"gradients": with_gradients, "values": with_values_only, "no loss": with_no_loss}
 STEPS = 6000
 STEP = np.arange(STEPS)
 

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 import alx
-from alx.methods.self_tuning.rule import Auto
+from alx.methods.auto import Auto
 from benchmarks import timing
 from benchmarks.timing import Case, compare
 

@@ -14,21 +14,11 @@ import optax
 import alx
 from alx import methods
 from benchmarks import problems
-from benchmarks.jobs.training import with_gradients, with_values_only
+from benchmarks.jobs.training import with_gradients, with_no_loss, with_values_only
 
 STEPS, TOLERANCE = 3000, 0.02
 LOSS_SCALES, CONSTRAINT_SCALES = (1e-2, 1.0, 1e2), (1e-3, 1.0, 1e3)
 SETTINGS = [("Adam", "decaying"), ("Adam", "constant"), ("SGD", "decaying"), ("SGD", "constant")]
-
-
-def with_no_loss(terms, params, duals, batch):
-    def objective(params):
-        loss, values = terms(params, batch)
-        penalty, violations = alx.penalty(duals, values)
-        return loss + penalty, (values, violations)
-
-    grads, (values, violations) = jax.grad(objective, has_aux=True)(params)
-    return grads, alx.observe(duals, violations)[0], values
 
 
 PATHS = {"auto, value_and_grad": with_gradients, "auto": with_values_only, "auto, no loss given": with_no_loss}

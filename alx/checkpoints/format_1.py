@@ -9,7 +9,7 @@ from flax import serialization
 
 from alx._trees import PyTree, edit_nodes
 from alx.checkpoints.format_2 import Saved, saved_method
-from alx.methods.self_tuning.rule import Auto
+from alx.methods.auto import Auto
 from alx.multipliers.sides import least_side, side_multipliers, value_of
 from alx.multipliers.state import DualState
 from alx.projection.state import ProjectionState

@@ -16,8 +16,8 @@ from flax import serialization
 from jax import ShapeDtypeStruct
 
 from alx._trees import PyTree, edit_nodes, mapped
+from alx.methods.auto import Auto, auto
 from alx.methods.learned import Network
-from alx.methods.self_tuning.rule import Auto, auto
 from alx.multipliers.sides import scheduled_bounds
 from alx.multipliers.state import DualState, checked_method, initial_memory
 

@@ -2,11 +2,11 @@
 
 from alx.methods.ascent import lagrangian, multiplicative
 from alx.methods.augmented import phr
+from alx.methods.auto import auto
 from alx.methods.classic import rectified
 from alx.methods.control import nu_pi, pid
 from alx.methods.learned import network
 from alx.methods.protocol import Feedback, Method, Reading, Samples
-from alx.methods.self_tuning.rule import auto
 
 __all__ = [
     "Feedback",

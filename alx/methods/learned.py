@@ -12,8 +12,8 @@ from jax import Array
 from alx import _checks
 from alx._numerics import ratio
 from alx._trees import PyTree
+from alx.methods.auto import auto
 from alx.methods.protocol import Feedback, Method, Reading, Samples
-from alx.methods.self_tuning.rule import auto
 
 RATE = 1e-3  # Adam's. The network is fitted to numbers near 1, whatever the units of the problem.
 FLOOR = 0.1  # Of the network's weights, added evenly, so that no sample is ever lost sight of.

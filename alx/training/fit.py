@@ -18,7 +18,7 @@ from alx.diagnostics.rule import alpha_of
 from alx.diagnostics.search import named_states
 from alx.measurement.measurement import checked
 from alx.methods import auto
-from alx.methods.self_tuning.rule import Auto
+from alx.methods.auto import Auto
 from alx.multipliers.state import DualState
 from alx.training.data import Data, as_arrays, count, pieces
 from alx.training.finish import finish

@@ -34,6 +34,18 @@ def with_values_only(terms, params, duals, batch):
     return grads, alx.observe(duals, violations, loss=loss)[0], values
 
 
+def with_no_loss(terms, params, duals, batch):
+    """The same, with no loss given to `alx.observe`."""
+
+    def objective(params):
+        loss, values = terms(params, batch)
+        penalty, violations = alx.penalty(duals, values)
+        return differentiable(loss) + penalty, (values, violations)
+
+    grads, (values, violations) = jax.grad(objective, has_aux=True)(params)
+    return grads, alx.observe(duals, violations)[0], values
+
+
 def train(job, key, duals, path=with_values_only):
     """The last parameters, and the values and the multipliers at each gradient step."""
 

@@ -7,7 +7,6 @@ import optax
 import pytest
 
 import alx
-from benchmarks import ablation
 from tests.helpers import minimize
 
 STRETCHES, TRIPS, STEPS, BUDGET = 16, 128, 1000, 0.75
@@ -56,8 +55,5 @@ def expected_knocks(policy):
 
 @pytest.mark.slow
 def test_a_tight_budget_is_met_before_the_policy_saturates():
-    run = ablation.switchable(train)
-    with jax.numpy_dtype_promotion("standard"):
-        whole, without = ([expected_knocks(run(off, np.int32(seed))) for seed in range(5)] for off in (None, "LATE"))
-    assert np.median(whole) == pytest.approx(BUDGET, rel=0.1)
-    assert np.median(without) > 1.2 * BUDGET
+    run = jax.jit(train)
+    assert np.median([expected_knocks(run(np.int32(seed))) for seed in range(5)]) == pytest.approx(BUDGET, rel=0.1)

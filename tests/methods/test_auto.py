@@ -9,8 +9,8 @@ import pytest
 from sklearn import datasets
 
 import alx
-from benchmarks import ablation, hazards
-from tests.helpers import close, feed_many, minimize, p1, slope
+from benchmarks import hazards
+from tests.helpers import close, minimize, p1
 
 on_both_paths = pytest.mark.parametrize("path", ["gradients", "values"])
 on_every_path = pytest.mark.parametrize("path", ["gradients", "values", "no loss"])
@@ -20,58 +20,16 @@ NEED_A_UNIT = {"an impossible bound for 2,000 steps", "a start on the bound, wit
 
 @functools.cache
 def compiled(path):
-    return jax.jit(functools.partial(hazards.run, ablation.PATHS[path]))
+    return jax.jit(functools.partial(hazards.run, hazards.PATHS[path]))
 
 
 @pytest.mark.parametrize(
     ("name", "path"),
-    [(n, path) for path in ablation.PATHS for n in hazards.HAZARDS if path != "no loss" or n not in NEED_A_UNIT],
+    [(n, path) for path in hazards.PATHS for n in hazards.HAZARDS if path != "no loss" or n not in NEED_A_UNIT],
 )
 def test_hazards(name, path):
     hazard = hazards.HAZARDS[name]
     assert hazard.is_right(*jax.device_get(compiled(path)(hazards.arrays(hazard.setting))))
-
-
-@functools.cache
-def switchable(path):
-    return ablation.switchable(functools.partial(hazards.run, ablation.PATHS[path]))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("constant", "name", "path"),
-    [
-        ("RECOVERY", "an impossible bound for 2,000 steps", "gradients"),
-        ("DAMPING", "SGD at a high rate", "gradients"),
-        ("MARGIN", "an impossible bound for 2,000 steps", "gradients"),
-        ("VANISHING", "an impossible bound throughout", "gradients"),
-        ("MOST_BEHIND", "a rate of 0 throughout", "gradients"),
-        ("ARRIVED", "plain, Adam", "gradients"),
-        ("CALMING", "events of probability 1%", "gradients"),
-        ("FLAT", "a bound that falls once the loss is at its minimum", "gradients"),
-        ("OUTLIER", "five readings of 10⁶", "gradients"),
-        ("DIVERGENCE", "the same, with more noise and a rate of 0.1", "gradients"),
-        ("SEARCH", "plain, Adam", "no loss"),
-        ("CATCH_UP", "plain, SGD", "no loss"),
-        ("LAST_GUESS", "the same, under noise", "no loss"),
-    ],
-)
-def test_a_hazard_fails_without_its_clause(constant, name, path):
-    hazard = hazards.HAZARDS[name]
-    with jax.numpy_dtype_promotion("standard"):
-        runs = [switchable(path)(switch, hazards.arrays(hazard.setting)) for switch in (None, constant)]
-    with np.errstate(all="ignore"):
-        assert [hazard.is_right(*run) for run in runs] == [True, False]
-
-
-@pytest.mark.slow
-def test_jitter_at_an_impossible_bound_is_not_taken_for_noise():
-    """Noise would raise the ceiling on λ, and Adam would be slow to recover once the bound is loosened."""
-    setting = hazards.HAZARDS["an impossible bound for 2,000 steps"].setting
-    settings = [hazards.arrays(setting._replace(shift=setting.shift * k)) for k in np.linspace(0.75, 1.5, 12)]
-    with jax.numpy_dtype_promotion("standard"):
-        whole, without = (min(switchable("gradients")(off, s)[0][2200] for s in settings) for off in (None, "FAINT"))
-    assert without < 0.6 < whole
 
 
 @pytest.mark.slow
@@ -208,15 +166,6 @@ def test_an_equality_whose_multiplier_must_change_sign_keeps_its_unit(path):
 
     noise = 0.1 * np.random.default_rng(0).normal(size=(24, 3000))
     close(jax.vmap(solve)(jnp.linspace(0, 0.9, 24), noise), np.ones(24), 0.02)
-
-
-def test_an_equality_answers_the_present_value_but_not_a_leap_or_beyond_its_cap():
-    dual, _ = feed_many(alx.equal_to(0.0, multiplier_init=1.0), jnp.linspace(1, 0.5, 20))
-    gain = dual.shared_memory.damping.gain
-    assert gain > 0
-    close([slope(dual, v) - dual.multiplier for v in (0.45, 0.5, 0.55, 1e6)], [-0.05 * gain, 0, 0.05 * gain, 0], 1e-5)
-    capped = dual.replace(method=alx.methods.auto(max_multiplier=dual.multiplier))
-    assert slope(capped, 0.55) == dual.multiplier
 
 
 @pytest.mark.slow

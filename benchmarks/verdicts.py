@@ -22,6 +22,7 @@ from scipy import signal
 import alx
 
 CLEAR = 25
+SHIFT, LATE = 4 / 3, (0.001, 0.01, 0.02, 0.1, 0.3)  # A step, and the shares of the run that have passed since.
 CHUNK = 100  # Steps drawn at a time.
 
 
@@ -75,11 +76,39 @@ def each_of(duals):
     return [structure.unflatten(run) for run in zip(*leaves, strict=True)]
 
 
+def start(runs, shape=()):
+    dual = alx.at_most(0.0, shape=shape, method=alx.methods.rectified())
+    return jax.tree.map(lambda leaf: np.stack([leaf] * runs), dual)
+
+
+def after(values, duals=None):
+    """Each run's state after its row of values, whose length is a multiple of ten."""
+    duals, whole = start(len(values)) if duals is None else duals, values.shape[1] // CHUNK * CHUNK
+    for piece in np.split(
+        np.float32(values), [*range(CHUNK, whole, CHUNK), *range(whole or 10, values.shape[1], 10)], 1
+    ):
+        duals = observe_all(duals, piece)
+    return duals
+
+
+def late_changes(length, runs):
+    """Gaussian noise whose mean steps by `SHIFT` deviations, up across the bound, or down onto it.
+
+    For each share of the run since the step: wrongly feasible after the step up, and wrongly violated after that down.
+    """
+    random, done = np.random.default_rng(0), 0
+    up = down = after(gaussian(random, (runs, length)))
+    for share in LATE:
+        more = gaussian(random, (runs, round(share * length) - done))
+        if more.shape[1] >= 10:
+            up, down, done = after(more + SHIFT, up), after(more - SHIFT, down), done + more.shape[1]
+        yield (shares(up, 0.75 * SHIFT)[0], shares(down, -SHIFT)[1]) if done else ()
+
+
 def simulate(noise, lengths, runs, shape=(), seed=0):
     """For each length, that length, every run's state, and the mean of a step's greatest value."""
     random, phi, done = np.random.default_rng(seed), noise.correlation, 0
-    dual = alx.at_most(0.0, shape=shape, method=alx.methods.rectified())
-    duals = jax.tree.map(lambda leaf: np.stack([leaf] * runs), dual)
+    duals = start(runs, shape)
     carried = phi * noise.draw(random, (runs, 1, *shape))
     for length in lengths:
         while done < length:
@@ -118,8 +147,8 @@ def controlled(method, lengths, runs):
         return (x + update, opt_state, dual), None
 
     advance = jax.jit(jax.vmap(lambda carry, noise: jax.lax.scan(step, carry, noise)[0]))
-    start = jnp.ones(()), optimizer.init(jnp.ones(())), alx.at_most(1.0, method=method)
-    carry = jax.tree.map(lambda leaf: np.stack([leaf] * runs), start)
+    first = jnp.ones(()), optimizer.init(jnp.ones(())), alx.at_most(1.0, method=method)
+    carry = jax.tree.map(lambda leaf: np.stack([leaf] * runs), first)
     for steps in np.diff([0, *lengths]):
         for done in range(0, steps, CHUNK):
             carry = advance(carry, gaussian(random, (runs, min(CHUNK, steps - done), 2)))
@@ -149,6 +178,10 @@ def main():
         line(f"32 elements, {name}", error_rates(NOISES[name], shorter, args.runs // 2, (32,)))
     for name in ("auto", "pid"):
         line(f"held by `{name}`", controlled(getattr(alx.methods, name)(), shorter, args.runs))
+    print("\nPercent of runs whose level changes late: wrongly feasible / wrongly violated.\n")
+    print("| Steps before | " + " | ".join(f"{share:.1%} more" for share in LATE) + " |\n" + "|---" * 6 + "|")
+    for length in (n for n in lengths if n >= 1000):
+        line(f"{length:,}", late_changes(length, args.runs))
 
 
 if __name__ == "__main__":

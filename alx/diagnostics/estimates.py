@@ -1,124 +1,106 @@
 """Where each element's value lies, by its history, by exact values, or by a held-out sample.
 
-docs/verdict.md states the rule. `python -m benchmarks.verdicts` measures what its constants achieve.
+docs/verdict.md states the rule for a history. `python -m benchmarks.verdicts` measures what its constants achieve.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
+from jax import Array
 from scipy import special
 
+from alx._trees import PyTree
 from alx.diagnostics.rule import values_of
 from alx.measurement.uncertainty import interval
-from alx.multipliers.history import FIFTH, FORTIETH, History
-from alx.multipliers.sides import excess_over
+from alx.multipliers.history import FIFTH, History, level_rate, rate_of
 from alx.multipliers.state import DualState
 
-FEW = 20  # Readings that it takes to measure noise well enough to average it.
-STALE = 5  # Non-finite readings in a row after which the earlier ones say nothing about the present.
-ALPHA = 0.023  # For each end: two standard errors. It leaves half of 5% for noise that is not Gaussian.
-WANDER = 0.7  # The mean's error, as a share of the level's. Independent noise gives 0.43; slow noise needs more.
-LEVEL = 0.75  # The level's error, as a share of the noise about it: enough for noise that lasts ten steps.
-INDEPENDENCE = 1.3  # Roughness over noise, below which the noise is taken to persist. Gaussian noise has 2.
-ROUGHNESS = 5  # Times z², the roughnesses that one reading may be off: enough to recall a rare event for half a run.
+Numbers = np.ndarray | Array
+
+ALPHA = 0.023  # Each end's chance of error for one element: two standard deviations.
+MEAN_ERRORS = 4  # The margin of `mean`, in standard errors. It is generous, since the error is itself estimated.
+UNSEEN = 3  # The number of rare events that the last fifth of the run may be short of.
+LEVEL_ERRORS = 6  # The margin of `level`, whose error is underestimated if the noise is very slow.
+ROUGHNESSES = 24  # The margin of `latest`. It is four deviations of noise with a correlation of 0.99.
+CONVERGED = 0.02  # A last change within this share of the default tolerance shows that the values are exact.
+SHORT_RUN = 60  # A run of this many steps has hardly shown its noise, so some margins are doubled.
 
 
 class Estimate(NamedTuple):
-    """NumPy arrays in the state's shape. Where nothing is known, the value is NaN and the interval endless."""
+    """A value with its standard error and its interval. Where nothing is known, they are NaN and (−∞, ∞)."""
 
-    value: Any
-    error: Any
-    low: Any
-    high: Any
+    value: Numbers
+    error: Numbers
+    low: Numbers
+    high: Numbers
 
-    def only(self, known: Any) -> "Estimate":
-        return either(known, self, Estimate(np.nan, np.nan, -np.inf, np.inf))
+    @classmethod
+    def around(cls, value: Numbers, error: Numbers, margin: Numbers) -> "Estimate":
+        return cls(value, error, value - margin, value + margin)
 
+    @classmethod
+    def exactly(cls, value: Numbers) -> "Estimate":
+        return cls(value, np.zeros_like(value), value, value)
 
-def either(condition: Any, one: Estimate, other: Estimate) -> Estimate:
-    return Estimate(*(np.where(condition, *pair) for pair in zip(one, other, strict=True)))
+    def where(self, condition: Numbers, other: tuple = (np.nan, np.nan, -np.inf, np.inf)) -> "Estimate":
+        return Estimate(*(np.where(condition, *pair) for pair in zip(self, other, strict=True)))
 
-
-def exactly(value: Any) -> Estimate:
-    return Estimate(value, np.zeros_like(value), value, value)
-
-
-def outside(state: DualState, low: Any, high: Any = None) -> Any:
-    """`rule.excess_of` in NumPy, where a NaN for "not known" cannot trip jax_debug_nans."""
-    return excess_over(state.kind, np.asarray(state.bound, float), low, low if high is None else high)
-
-
-def readings_of(state: DualState) -> tuple[History, Any]:
-    """The history in NumPy's float64, and how many readings each element has had."""
-    count = np.asarray(state.window.observations)
-    history = jax.tree.map(lambda field: np.asarray(field, float), state.history)
-    return history, count.min(-1) if state.kind == "between" else count
+    def narrowed_by(self, recent: "Estimate") -> "Estimate":
+        """What both intervals allow; or the more recent one alone, if it shows that the value has moved."""
+        low, high = np.maximum(self.low, recent.low), np.minimum(self.high, recent.high)
+        value, error, _, _ = recent.where(recent.error <= self.error, self)
+        agree = (recent.low <= self.value) & (self.value <= recent.high)
+        return Estimate(np.clip(value, low, high), error, low, high).where(agree, recent)
 
 
-def of_history(history: History, count: Any, chances: int = 1) -> Estimate:
-    """The interval that three spans agree on: the last fifth of the run, its last fortieth, and two readings.
+def of_history(h: History, count: np.ndarray, tolerance: Numbers, chances: int) -> Estimate:
+    """The interval of the mean, narrowed by those of the level and of the latest value. `h` holds NumPy arrays.
 
-    All widen with the number of `chances` that there are to be wrong.
+    The margins grow with the number of `chances` that there are to be wrong.
     """
-    z, steps = -special.ndtri(ALPHA / chances), np.maximum(count, 1)
-    noise = np.sqrt(np.maximum(history.spread**2 - history.wander**2, 0))  # About the level.
-    persistence = np.maximum(quotient(INDEPENDENCE * noise, history.roughness), 1)
+    widening = special.ndtri(ALPHA / chances) / special.ndtri(ALPHA)
+    slow, fast, spread = rate_of(FIFTH, count), level_rate(count), np.hypot(h.noise, h.wander)
+    caution = 1 + SHORT_RUN / np.maximum(count, SHORT_RUN / 2)
+    # For independent Gaussian noise this is the noise itself. It is more for noise that persists, and for rare events
+    # it is half the size of one.
+    swing = h.noise * np.maximum(quotient(2 * h.noise, h.roughness), 1)
 
-    def around(value: Any, error: Any, margin: Any, readings: Any) -> Estimate:
-        # A sample that is short of rare events has too small a spread as well, so allow for some more of them.
-        unseen = 2 * z**2 * history.jump / readings
-        return Estimate(value, error, value - margin + np.minimum(unseen, 0), value + margin + np.maximum(unseen, 0))
+    # The first error is for independent noise, and the second for noise whose correlation decays exponentially.
+    error = np.maximum(h.noise * np.sqrt(slow / 2), h.wander * np.sqrt(slow / fast) * quotient(spread, h.noise))
+    # The present value may be wherever the level wanders, however well the mean is known.
+    margin = widening * (np.maximum(MEAN_ERRORS * error, 2 * h.wander) + caution * UNSEEN * slow * 2 * swing)
+    mean = Estimate.around(h.mean, error, margin)
 
-    readings = steps * (2 * FIFTH - 1) / FIFTH**2  # In a plain mean that is as precise.
-    # The less that averaging shrinks the noise, the fewer independent readings the wander itself rests on.
-    shrinkage = np.maximum(1 - quotient(history.wander, history.spread), ALPHA)
-    error = np.maximum(history.spread / np.sqrt(readings), WANDER * history.wander / shrinkage)
-    fifth = around(history.mean, error, z * error, readings).only(count >= FEW)
+    error = swing * np.sqrt(fast / 2)
+    level = Estimate.around(h.level, error, widening**2 * caution * LEVEL_ERRORS * error)
+    # A level that has left the mean's interval may not have caught up with the value yet, so allow for twice the move.
+    has_moved, ahead = abs(h.level - h.mean) > margin, 2 * (h.level - h.mean)
+    moving = level._replace(low=level.low + np.minimum(ahead, 0), high=level.high + np.maximum(ahead, 0))
+    estimate = moving.where(has_moved, mean.narrowed_by(level))
 
-    error = LEVEL * persistence * noise * (1 + FORTIETH / steps)
-    widening = z / -special.ndtri(ALPHA)  # This error rests on few readings, so its tails are longer than normal.
-    fortieth = around(history.level, error, z * widening * error, readings * FIFTH / FORTIETH).only(count >= FEW)
+    # An outlier may be a rare event, or the start of a jump that the level does not show yet. So allow for both.
+    jumping = estimate._replace(low=np.minimum(estimate.low, h.latest), high=np.maximum(estimate.high, h.latest))
+    latest = Estimate.around(h.latest, h.roughness, widening**2 * ROUGHNESSES * h.roughness)
+    estimate = jumping.where(abs(h.latest - h.level) > 4 * h.noise, estimate.narrowed_by(latest))
 
-    # Whatever independent noise is like, two readings in a row are k spreads out once in k⁴ at most.
-    margin = 2 * chances**0.25 * persistence * history.spread * np.maximum(FEW / steps, 1)
-    noisy, exact = around(0, 0, margin, readings), ROUGHNESS * z**2 * history.roughness
-    last_two = history.latest, history.latest - history.change
-    low, high = (
-        np.minimum(*last_two) - np.minimum(exact, -noisy.low),
-        np.maximum(*last_two) + np.minimum(exact, noisy.high),
-    )
-    now = Estimate(history.latest, np.minimum(history.spread, history.roughness), low, high)
-
-    agreed = _cut(_cut(fifth, fortieth), now)
-    has_leapt = (history.latest - exact > agreed.high) | (history.latest + exact < agreed.low)
-    return either(has_leapt, now, agreed).only((count > 0) & (history.misses < STALE))
+    # Noise that matters beside the tolerance seldom leaves two values this close, unless it leaves them equal.
+    has_converged = (h.change != 0) & (abs(h.change) <= CONVERGED * tolerance / chances)
+    return Estimate.exactly(h.latest).where(has_converged, estimate).where(count > 0)
 
 
-def _cut(longer: Estimate, shorter: Estimate) -> Estimate:
-    """What both allow; or the shorter span alone, if it shows that the value has moved."""
-    low, high = np.maximum(longer.low, shorter.low), np.minimum(longer.high, shorter.high)
-    sharper = either(shorter.error <= longer.error, shorter, longer)
-    agree = (shorter.low <= longer.value) & (longer.value <= shorter.high)
-    return either(agree, Estimate(np.clip(sharper.value, low, high), sharper.error, low, high), shorter)
-
-
-def quotient(numerator: Any, denominator: Any) -> Any:
+def quotient(numerator: Numbers, denominator: Numbers) -> np.ndarray:
     return np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator > 0)
 
 
-def of_values(name: str, state: DualState, given: Any) -> Estimate:
+def of_values(name: str, state: DualState, given: PyTree, alpha: float | None) -> Estimate:
+    """The values as exact or, given `alpha`, as a sample. A repeated row has the interval of its last entry."""
     value, measured = map(np.asarray, values_of(name, state, given))
-    return exactly(value).only(measured)
-
-
-def of_sample(name: str, state: DualState, given: Any, alpha: float) -> Estimate:
-    """Where the population's value lies. A row that is given more than once has the interval of its last entry."""
-    value, measured = map(np.asarray, values_of(name, state, given))
+    if alpha is None:
+        return Estimate.exactly(value).where(measured)
     low, high = interval(given, alpha, name)
     if given.index is not None:
         rows, ends = np.asarray(given.index), np.full((2, *state.shape), np.nan)
         present = (np.isfinite(low) | np.isfinite(high)).reshape(*rows.shape, -1).any(-1)
         ends[:, rows[present]] = low[present], high[present]
         low, high = ends
-    return Estimate(value, (high - low) / 2, low, high).only(measured)
+    return Estimate(value, (high - low) / 2, low, high).where(measured)

@@ -1,6 +1,5 @@
 """`report`: a plain verdict on a run."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +8,15 @@ import numpy as np
 
 from alx import _checks
 from alx._trees import PyTree, nodes
-from alx.diagnostics import estimates, findings, rule
+from alx.diagnostics import estimates, findings, rule, verdicts
 from alx.diagnostics.projections import judge_projection, projection_findings, projection_rows
-from alx.diagnostics.search import named_states
-from alx.diagnostics.verdicts import UNKNOWN, VIOLATED, Verdict, by_history, by_values, verdict_of
+from alx.diagnostics.verdicts import Verdict
 from alx.measurement.measurement import checked, one_class
 from alx.multipliers.state import DualState, pair_up
 from alx.wrappers.constrained import ConstrainedState
+
+COLUMNS = "constraint", "element", "value", "count", "low", "high", "multiplier", "status"
+PRINTED = 200  # The most rows of an audit that are printed.
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,15 @@ class Restoration:
         return f"finish took the loss from {self.loss_before:.5g} to {self.loss_after:.5g}. {margin}"
 
 
+class Audit(dict[str, np.ndarray]):
+    """A dict of columns with a row for each element. It prints as a table, and `pandas.DataFrame` takes it."""
+
+    def __repr__(self) -> str:
+        rows = [tuple(map(_text, row)) for row in zip(*(column[:PRINTED] for column in self.values()), strict=True)]
+        rest = len(self["status"]) - len(rows)
+        return "\n".join(_aligned([tuple(self), *rows]) + [f"... and {rest:,} more rows"] * (rest > 0))
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What `report` returns. It prints as a table, and is true only if feasible.
@@ -72,14 +82,36 @@ class Report:
     def __bool__(self) -> bool:
         return self.feasible is True
 
+    def audit(self) -> Audit:
+        """Every element's constraint, name, value, count, interval (`low`, `high`), multiplier and status.
+
+        The count is that of the rows behind a rate or a mean, and for a gap that of its smaller group. For other values
+        it is their weight, and without values it is the number of observations.
+
+        Example:
+            >>> rate = alx.rates.positive_rate([2.0, -1.0, -3.0, -1.0], ["a", "a", "b", "a"])
+            >>> alx.report({"flagged": alx.at_most(0.3, shape=2)}, {"flagged": rate}).audit()
+            constraint  element  value    count  low      high     multiplier  status
+            flagged     a        0.33333  3      0.33333  0.33333  0           violated
+            flagged     b        0        1      0        0        0           slack
+        """
+        tables = []
+        for name, verdict in self.constraints.items():
+            # A projection keeps only the worst residual of each constraint.
+            known = verdict.elements or {"value": verdict.value, "status": verdict.status}
+            shape, labels = np.shape(known["value"]), known.get("element")
+            if labels is None:
+                labels = np.reshape([", ".join(map(str, index)) for index in np.ndindex(shape)], shape)
+            known = known | {"constraint": name, "element": labels}
+            tables.append([np.broadcast_to(known.get(column, np.nan), shape).ravel() for column in COLUMNS])
+        return Audit(zip(COLUMNS, map(np.concatenate, zip(*tables, strict=True)), strict=True))
+
     def __repr__(self) -> str:
-        rows: list[tuple[str, ...]] = [("constraint", "value", "+/-", "bound", "price", "peak", "cumulative", "status")]
-        rows += [_row(name, verdict) for name, verdict in self.constraints.items()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        header = "constraint", "value", "+/-", "bound", "mean multiplier", "peak", "cumulative", "status"
+        lines = _aligned([header, *(_row(name, verdict) for name, verdict in self.constraints.items())])
         summary = {True: "Feasible.", False: "Not feasible.", None: "Not enough to judge."}[self.feasible]
-        doubts = [f"{name}{_element(v)}: {v.reason}" for name, v in self.constraints.items() if v.reason]
-        notes = [*(doubts if self.feasible is None else ()), *self.findings]
+        explained = {name: v for name, v in self.constraints.items() if self.feasible is None or v.certified}
+        notes = [*(f"{name}{_element(v)}: {v.reason}" for name, v in explained.items() if v.reason), *self.findings]
         summary += f" {self.restoration}" if self.restoration else ""
         return "\n".join([*lines, summary, *(f"- {note}" for note in notes)])
 
@@ -88,18 +120,26 @@ def _element(verdict: Verdict) -> str:
     return "" if not verdict.index else f"[{verdict.label or ', '.join(map(str, verdict.index))}]"
 
 
-def _row(name: str, verdict: Verdict) -> tuple[str, ...]:
-    def text(number: float | None, digits: int) -> str:
-        return "-" if number is None else f"{number:.{digits}g}"
+def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
+
+def _text(cell: str | float | None, digits: int = 5) -> str:
+    if isinstance(cell, str):
+        return cell
+    if cell is None or np.isnan(cell):
+        return "-"
+    return f"{cell:.0f}" if float(cell).is_integer() and abs(cell) < 1e9 else f"{cell:.{digits}g}"
+
+
+def _row(name: str, verdict: Verdict) -> tuple[str, ...]:
     status: str = verdict.status
     if sum(verdict.counts.values()) > 1:
         counts = ", ".join(f"{count:,} {label}" for label, count in reversed(verdict.counts.items()))
         status += f" ({counts}; worst is {_element(verdict)})"
-    is_blank = verdict.status == "unknown" and np.isnan(verdict.value)
-    value, error = ("-", "-") if is_blank else (text(verdict.value, 5), text(verdict.uncertainty, 1))
-    course = text(verdict.price, 4), text(verdict.peak, 3), text(verdict.cumulative, 3)
-    return name, value, error, verdict.bound, *course, status
+    over_the_run = _text(verdict.price, 4), _text(verdict.peak, 3), _text(verdict.cumulative, 3)
+    return name, _text(verdict.value), _text(verdict.uncertainty, 1), verdict.bound, *over_the_run, status
 
 
 def report(
@@ -125,14 +165,14 @@ def report(
 
     Example:
         >>> alx.report({"gap": alx.between(-0.02, 0.02), "recall": alx.at_least(0.8)}, {"gap": 0.03, "recall": 0.9})
-        constraint  value  +/-  bound          price  peak  cumulative  status
-        gap         0.03   0    [-0.02, 0.02]  0      0     0           violated
-        recall      0.9    0    >= 0.8         0      0     0           slack
+        constraint  value  +/-  bound          mean multiplier  peak  cumulative  status
+        gap         0.03   0    [-0.02, 0.02]  0                0     0           violated
+        recall      0.9    0    >= 0.8         0                0     0           slack
         Not feasible.
     """
     if _checks.is_traced((duals_or_opt_state, values)):
         raise TypeError("report was given traced values. Call it outside jit; inside, use alx.metrics.")
-    states = named_states(duals_or_opt_state)
+    states = rule.named_states(duals_or_opt_state)
     if stacked := [name for name, state in states.items() if np.ndim(state.skipped)]:
         raise ValueError(
             f"{stacked[0]} is a stack of states, as vmap, pmap or scan returns. "
@@ -141,34 +181,35 @@ def report(
     given = _given(duals_or_opt_state, states, values)
     tolerances = _tolerances(tolerance, list(states | projection_rows(states)))
     alpha = None if confidence is None else _alpha(states, given, confidence)
-    verdicts, notes = {}, []
-    for name, state in states.items():
+    judged, runs, notes = {}, [], []
+    for name, state in zip(states, jax.device_get(list(states.values())), strict=True):
         if isinstance(state, DualState):
-            verdicts[name], found = _judge_dual(name, state, given.get(name), tolerances[name], alpha)
+            judged[name], run = _judge_dual(name, state, given.get(name), tolerances[name], alpha)
+            runs.append(run)
+            found = [findings.ONE_CLASS] if one_class(given.get(name)) else []
         elif isinstance(state, ConstrainedState):
-            found = findings.skipped_steps(state.skipped)
+            found = list(findings.skipped_steps(state.skipped))
         else:
-            verdicts |= (rows := judge_projection(name, state, tolerances))
-            found = projection_findings(state, rows)
+            judged |= (rows := judge_projection(name, state, tolerances))
+            found = list(projection_findings(state, rows))
         notes += [f"{name}: {finding}" for finding in found]
-    return Report(verdicts, tuple(notes))
+    return Report(judged, tuple(dict.fromkeys([*findings.dual_findings(runs), *notes])))
 
 
 def _judge_dual(
-    name: str, state: DualState, given: Any, tolerance: Any, alpha: float | None
-) -> tuple[Verdict, Iterable[str]]:
-    state = jax.device_get(state)  # Once, rather than field by field.
-    tolerance, names, notes = np.asarray(rule.tolerance_of(state, tolerance)), state.names, []
-    evidence = recent = by_history(state, tolerance)
+    name: str, state: DualState, given: PyTree, tolerance: Any, alpha: float | None
+) -> tuple[Verdict, findings.Run]:
+    tolerance = np.asarray(rule.tolerance_of(state, tolerance))
+    evidence = recent = verdicts.by_history(state, tolerance)
+    names = state.names
     if given is not None:
-        asked = f"values[{name}]", state, given
-        estimate = estimates.of_values(*asked) if alpha is None else estimates.of_sample(*asked, alpha)
-        evidence, measured = by_values(state, estimate, tolerance), checked(asked[0], given, state.shape)
-        names, notes = names or measured.names, [findings.ONE_CLASS] if one_class(measured) else []
-    # An element that has since been brought inside, as by finish, needs no word on why it was outside.
-    violated = (recent.status == VIOLATED) & (evidence.status >= UNKNOWN)
-    notes += findings.dual_findings(state, recent.estimate, violated, tolerance)
-    return verdict_of(state, evidence, names), dict.fromkeys(notes)
+        measured = checked(f"values[{name}]", given, state.shape)
+        estimate = estimates.of_values(f"values[{name}]", state, given, alpha)
+        evidence, names = verdicts.by_values(state, estimate, measured, tolerance), names or measured.names
+    verdict = verdicts.verdict_of(state, evidence, names)
+    if alpha is not None:
+        verdict = verdicts.with_what_a_sample_shows(verdict, state, evidence, measured, tolerance, alpha)
+    return verdict, findings.Run(name, state, recent, evidence.status, tolerance)
 
 
 def _alpha(states: dict[str, Any], given: dict[str, Any], confidence: float) -> float:

@@ -1,34 +1,63 @@
-"""The rule that `report`, `keep_best` and `finish` share. But for `alpha_of`, it works under jit."""
+"""What `report`, `metrics`, `keep_best` and `finish` share: the states in a pytree, and when a value holds."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from alx import _checks
-from alx._trees import PyTree, nodes
+from alx._trees import PyTree, name_of, nodes
 from alx.measurement.measurement import checked
 from alx.measurement.pooling import weights_of
 from alx.multipliers.indexed import in_range, over_repeats
 from alx.multipliers.sides import excess_over
-from alx.multipliers.state import DualState, pair_up
+from alx.multipliers.state import DualState
+from alx.projection.state import ProjectionState
+from alx.wrappers.constrained import ConstrainedState
+
+State = DualState | ConstrainedState | ProjectionState
 
 TOLERANCE = 1e-3  # Of the bound: far above float32's rounding, and below what a stated bound means.
 
 
-def excess_of(state: DualState, low: ArrayLike, high: ArrayLike | None = None) -> Array:
-    """How far outside its bounds a value is, or the worst point from `low` to `high`; negative inside."""
-    ends = (jnp.asarray(end, state.bound.dtype) for end in (low, low if high is None else high))
-    return excess_over(state.kind, state.bound, *ends)
+def named_states(tree: PyTree) -> dict[str, State]:
+    """Every state of alx in `tree`. A dual state is named by its path among the duals."""
+    found: dict[str, State] = {}
+    for name, state in _walk(tree):
+        taken = (name if n == 1 else f"{name}_{n}" for n in range(1, len(found) + 2))
+        found[next(candidate for candidate in taken if candidate not in found)] = state
+    if not found:
+        raise ValueError(
+            f"duals_or_opt_state holds no state of alx; got a {type(tree).__name__}. "
+            "Pass a DualState, a pytree of them, or the state of constrained or projected."
+        )
+    return found
+
+
+def _walk(tree: PyTree) -> Iterator[tuple[str, State]]:
+    kinds: Any = (DualState, ConstrainedState, ProjectionState)
+    for path, state in nodes(tree, kinds):
+        if isinstance(state, DualState):
+            yield name_of(path) or "constraint", state
+            continue
+        if isinstance(state, ConstrainedState):
+            yield from _walk(state.duals)
+        yield "constrained" if isinstance(state, ConstrainedState) else "projection", state
+        yield from _walk(state.inner_state)
+
+
+def excess_of(state: DualState, value: Array) -> Array:
+    """How far outside its bounds a value is; negative inside."""
+    return excess_over(state.kind, state.bound, value, value)
 
 
 def tolerance_of(state: DualState, given: Any = None) -> Array:
     """The excess at which each element still holds: `given`, or a thousandth of the bound.
 
-    A bound of 0 has no size, so the greatest distance from it seen stands in, up to 1, lest one wild reading
-    excuse everything. Before any is seen an inequality gets no tolerance; an equality cannot do without.
+    A bound of 0 has no size, so the greatest distance from it seen stands in, up to 1, so that one wild value
+    cannot excuse everything. Before any is seen, an inequality gets no tolerance and an equality gets 0.001.
     """
     if given is not None:
         return jnp.full(state.shape, _checks.setting("tolerance", given, at_least=0), state.bound.dtype)
@@ -50,20 +79,6 @@ def values_of(name: str, state: DualState, given: PyTree) -> tuple[Array, Array]
         jnp.zeros(state.shape, x.dtype).at[rows.index].set(x, mode="drop") for x in (rows.value, rows.weight)
     )
     return value, weight > 0
-
-
-def standing(duals: PyTree, values: PyTree, tolerance: Any = None) -> tuple[Array, Array]:
-    """The worst excess of exact values, and whether every element is measured and holds.
-
-    The excess is not finite if some value is not, or if nothing is measured.
-    """
-    worst, holds = jnp.array(-jnp.inf), jnp.array(True)
-    for name, state, given in pair_up(duals, values, "values")[0]:
-        value, measured = values_of(name, state, given)
-        excess = jnp.where(jnp.isfinite(value), excess_of(state, value), jnp.inf)
-        worst = jnp.maximum(worst, jnp.max(excess, where=measured, initial=-jnp.inf))
-        holds &= jnp.all(measured & (excess <= tolerance_of(state, tolerance)))
-    return worst, holds
 
 
 def sides_of(state: DualState) -> int:

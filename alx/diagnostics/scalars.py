@@ -3,9 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from alx._trees import PyTree
-from alx.diagnostics.rule import excess_of
-from alx.diagnostics.search import named_states
+from alx._trees import PyTree, mapped
+from alx.diagnostics.rule import excess_of, named_states
 from alx.multipliers.sides import least_side
 from alx.multipliers.state import DualState
 from alx.wrappers.constrained import ConstrainedState
@@ -18,7 +17,8 @@ def metrics(duals_or_opt_state: PyTree) -> dict[str, Array]:
     `updates` and `skipped`; the `price`, which is λ averaged over the last tenth of the run; and the
     `peak_violation` and `cumulative_violation` of the run. For an array of constraints, the value, violations
     and bound are those of each step's worst element, and the multiplier and price are the largest in size;
-    this reads every row. A projection gives `residual`, `skipped` and `unconverged`.
+    this reads every row. A projection gives `residual`, `skipped` and `unconverged`. States that are stacked, as by
+    `vmap`, give one entry for each run.
 
     Example:
         >>> duals, _ = alx.observe({"gap": alx.at_most(0.25)}, {"gap": 0.5})
@@ -28,7 +28,7 @@ def metrics(duals_or_opt_state: PyTree) -> dict[str, Array]:
     found: dict[str, Array] = {}
     for name, state in named_states(duals_or_opt_state).items():
         if isinstance(state, DualState):
-            own = _dual_metrics(state)
+            own = mapped(_dual_metrics, state.skipped)(state)
         elif isinstance(state, ConstrainedState):
             own = {"skipped": state.skipped}
         else:
@@ -50,9 +50,9 @@ def _dual_metrics(state: DualState) -> dict[str, Array]:
         "multiplier": _largest(state.multiplier),
         "price": _largest(state.history.price),
         "peak_violation": state.summary.peak,
-        "cumulative_violation": state.summary.cumulative.high,
+        "cumulative_violation": state.summary.cumulative,
         "updates": state.window.updates.max(),
-        "skipped": jnp.max(state.skipped),
+        "skipped": state.skipped,
     }
 
 

@@ -9,7 +9,9 @@ from jax.typing import ArrayLike
 
 from alx import _checks, _trees
 from alx._trees import PyTree
-from alx.diagnostics.rule import standing
+from alx.diagnostics.rule import excess_of, tolerance_of, values_of
+from alx.measurement.measurement import from_probabilities
+from alx.multipliers.state import pair_up
 
 
 class Best(NamedTuple):
@@ -67,7 +69,12 @@ def keep_best(
     if jax.tree.leaves(given) != jax.tree.leaves(kept):
         raise ValueError(f"params has shapes and dtypes {given}, but init_best was given {kept}. Make them match.")
     loss = _checks.single_float("loss", loss)
-    worst, feasible = standing(duals, values, tolerance)
+    worst, feasible = jnp.array(-jnp.inf), jnp.array(True)
+    for name, state, entry in pair_up(duals, values, "values")[0]:
+        value, measured = values_of(name, state, entry)
+        excess = jnp.where(jnp.isfinite(value), excess_of(state, value), jnp.inf)
+        worst = jnp.maximum(worst, jnp.max(excess, where=measured, initial=-jnp.inf))
+        feasible &= jnp.all(measured & (excess <= tolerance_of(state, tolerance))) & ~from_probabilities(entry)
     finite = jnp.isfinite(loss) & jnp.isfinite(worst)
     better = jnp.where(best.feasible, feasible & (loss < best.loss), feasible | (worst < best.violation))
     return _trees.select(finite & better, Best(params, loss, worst, feasible), best)

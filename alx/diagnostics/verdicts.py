@@ -1,20 +1,28 @@
-"""Whether each constraint holds, and if that is not known, what would settle it."""
+"""Whether each constraint holds, and if that is not known, what would settle it. It all runs in NumPy."""
 
+import dataclasses
+import decimal
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 
-from alx.diagnostics import estimates
-from alx.diagnostics.estimates import Estimate, either, outside
-from alx.diagnostics.rule import sides_of
-from alx.multipliers.history import FEWEST, History
+from alx.diagnostics.estimates import Estimate, of_history
+from alx.diagnostics.rule import sides_of, tolerance_of
+from alx.measurement.measurement import Measurement, from_probabilities
+from alx.measurement.uncertainty import rows_needed
+from alx.multipliers.history import History
+from alx.multipliers.sides import excess_over, least_side
 from alx.multipliers.state import DualState
 
 Status = Literal["slack", "binding", "unknown", "violated"]
 STATUSES: tuple[Status, ...] = ("slack", "binding", "unknown", "violated")  # An array has the last that it holds.
 SLACK, BINDING, UNKNOWN, VIOLATED = range(4)
 
+FEWEST = 5  # The observations that it takes to see whether they are noisy.
+STALE = 5  # After this many steps in a row with a value that is not finite, earlier values say nothing of the present.
+ONE_CLASS_STEPS = 30  # In so many batches of 32, a class of 1% goes unpredicted once in 15,000 runs.
 MEASURE = "Measure it on all the data, and call report(duals, values)."
 
 
@@ -29,13 +37,17 @@ class Verdict:
         bound: The bound, as text.
         multiplier: The present λ; None for a projection, as are the next four.
         interval: The ends between which the value is taken to lie.
-        price: λ, averaged over the last tenth of the run: the loss that a unit of the bound costs.
+        price: λ, averaged over the last tenth of the run: the loss that a unit of the bound costs. With a surrogate,
+            it is the cost of a unit of the surrogate, which may be several times less.
         peak: The greatest violation of any element at any step, against the bound at that step.
         cumulative: The sum over the steps of the worst element's violation, where there was one.
         index: Where the worst element is.
         label: Its name, if the elements have names.
         counts: How many elements have each status.
-        reason: For "unknown", why, and what would settle it.
+        reason: For "unknown", why, and what would settle it. With `confidence`, also for "violated".
+        certified: With `confidence`, the range that holds every element: the tightest bound that the sample certifies.
+        rows_needed: With `confidence`, how many more rows each group needs before the bound can be certified.
+        elements: The columns of `Report.audit`, as arrays in the state's shape.
     """
 
     status: Status
@@ -51,83 +63,100 @@ class Verdict:
     peak: float | None = None
     cumulative: float | None = None
     reason: str = ""
+    certified: tuple[float, float] | None = None
+    rows_needed: dict[str, int] = field(default_factory=dict)
+    elements: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
 
 class Evidence(NamedTuple):
-    """Each element's estimate and status. `doubts` maps why a status may be unknown to where that applies."""
+    """Each element's estimate, status and count. `doubts` maps each reason for "unknown" to where it applies."""
 
     estimate: Estimate
-    status: Any
+    status: np.ndarray
+    count: Any
     doubts: dict[str, Any]
 
 
-def _status(state: DualState, estimate: Estimate, tolerance: Any) -> Any:
+def outside(state: DualState, low: Any, high: Any = None) -> np.ndarray:
+    """The excess of a value, or of the worst point from `low` to `high`."""
+    return excess_over(state.kind, np.asarray(state.bound, float), low, low if high is None else high)
+
+
+def history_of(state: DualState) -> tuple[History, np.ndarray]:
+    """The history in float64, and how many observations each element has had."""
+    count = least_side(state.kind, state.window.observations)
+    return jax.tree.map(lambda array: np.asarray(array, float), (state.history, count))
+
+
+def _status(state: DualState, estimate: Estimate, tolerance: Any) -> np.ndarray:
     """An element holds if its whole interval does, and is violated if none of it does."""
     most, least = outside(state, estimate.low, estimate.high), outside(state, estimate.high, estimate.low)
     broken = ~(least <= tolerance) | (np.isinf(estimate.low) & (estimate.low == estimate.high))
     return np.select([broken, most > tolerance, most >= -tolerance], [VIOLATED, UNKNOWN, BINDING], SLACK)
 
 
-def by_values(state: DualState, estimate: Estimate, tolerance: Any) -> Evidence:
+def by_values(state: DualState, estimate: Estimate, measured: Measurement, tolerance: Any) -> Evidence:
+    is_meaningless, status = bool(from_probabilities(measured)), _status(state, estimate, tolerance)
     doubts = {
+        "Its logits all lie from 0 to 1, as probabilities do. Pass the scores before the sigmoid.": is_meaningless,
         "It has no measurement. Use data that covers every row and group.": np.isnan(estimate.value),
+        "The sample is too small for its skew. Give alx.mean the range of the values, with within=.": (
+            outside(state, estimate.low, estimate.high) == np.inf
+        ),
         "It lies from {low:.5g} to {high:.5g}. A sample cannot show an exact equality: "
         "say how near will do, with tolerance=.": state.kind == "equal_to",
-        "It lies from {low:.5g} to {high:.5g}. Use more held-out data, or move further inside with "
-        "finish(..., confidence=).": True,
+        "It lies from {low:.5g} to {high:.5g}.": True,
     }
-    return Evidence(estimate, _status(state, estimate, tolerance), doubts)
+    count = np.nan if measured.weight is None or measured.index is not None else measured.weight
+    if measured.tally is not None and (moments := jax.device_get(measured.tally.moments)):
+        count = np.round(moments.rows / moments.unit).sum(-1).min(-1)
+    return Evidence(estimate, np.where(is_meaningless, UNKNOWN, status), count, doubts)
 
 
 def by_history(state: DualState, tolerance: Any) -> Evidence:
-    history, count = estimates.readings_of(state)
+    (history, count), default = history_of(state), np.asarray(tolerance_of(state))
     # To be feasible every element must pass, so they cannot be lucky one at a time; to be violated, they can.
-    alone, among_all = (estimates.of_history(history, count, chances) for chances in (1, sides_of(state)))
-    estimate = either(_status(state, alone, tolerance) < UNKNOWN, alone, among_all)
+    alone, among_all = (of_history(history, count, default, chances) for chances in (1, sides_of(state)))
+    is_stale = state.summary.misses >= STALE
+    estimate = alone.where(_status(state, alone, tolerance) < UNKNOWN, among_all).where(~is_stale)
     status = _status(state, estimate, tolerance)
-    too_few = count < FEWEST
-    in_turns = (status < UNKNOWN) & _outside_in_turns(state, history.latest, count > 0, tolerance)
+    # Elements that take turns outside, or that stand for freshly drawn points, look like noise one at a time.
+    usual_worst = np.max(outside(state, history.level), where=count > 0, initial=-np.inf) + state.summary.scatter
+    in_turns = (outside(state, history.latest) > tolerance) & (usual_worst > 0) & (count.size > 1)
+    is_constant = predicts_one_class(state)
     doubts = {
         f"It has never been observed. {MEASURE}": count == 0,
-        f"It has lately not been finite. {MEASURE}": history.misses >= estimates.STALE,
-        f"It has had too few observations to show its noise. {MEASURE}": too_few,
-        f"It is inside on average, but on a typical step some element is outside. {MEASURE}": in_turns,
+        f"It has lately not been finite. {MEASURE}": is_stale,
+        f"It has had too few observations to show its noise. {MEASURE}": count < FEWEST,
+        f"It has lately been measured on predictions of one class. {MEASURE}": is_constant,
+        f"It may be inside on average, but on a typical step some element is outside. {MEASURE}": in_turns,
         "It is within noise of its bound: from {low:.5g} to {high:.5g}. " + MEASURE: True,
     }
-    status = np.where(too_few | in_turns, UNKNOWN, status)
-    # Where there is no level to be noisy about, a reading that is outside counts as it stands.
-    latest = estimates.exactly(history.latest)
-    as_it_stands = (int(state.clock.steps) < FEWEST) | runs_away(state, history, count)
+    status = np.where(count < FEWEST, UNKNOWN, np.where(is_constant | in_turns, np.maximum(status, UNKNOWN), status))
+    # At the very start, and in a run that diverges, there is no noise to allow for. A value outside is then violated.
+    latest = Estimate.exactly(history.latest)
+    as_it_stands = (state.clock.steps < FEWEST) | diverges(state)
     broken = as_it_stands & np.isfinite(estimate.value) & (_status(state, latest, tolerance) == VIOLATED)
-    return Evidence(either(broken, latest, estimate), np.where(broken, VIOLATED, status), doubts)
+    return Evidence(latest.where(broken, estimate), np.where(broken, VIOLATED, status), count, doubts)
 
 
-def runs_away(state: DualState, history: History, count: Any) -> Any:
-    """Whether the last reading is the furthest ever, far beyond recent ones, and the one before led up to it."""
-    latest, previous = outside(state, history.latest), abs(outside(state, history.latest - history.change))
-    is_record = latest.astype(state.bound.dtype) >= np.asarray(state.summary.reach)
-    is_far = latest > 1.5 * np.hypot(outside(state, history.mean), history.spread)
-    return is_record & is_far & (latest / 2 < previous) & (previous < latest) & (count >= estimates.FEW)
+def predicts_one_class(state: DualState) -> bool:
+    return bool(state.summary.one_class >= np.clip(state.clock.steps, 1, ONE_CLASS_STEPS))
 
 
-def _outside_in_turns(state: DualState, latest: Any, seen: Any, tolerance: Any) -> Any:
-    """The elements that are outside now, if some element usually is.
-
-    Elements that take turns outside, or that stand for freshly drawn points, look just like noise on their own.
-    """
-    excess = np.where(seen, outside(state, latest), -np.inf)
-    usual_worst = excess.max() + float(state.summary.usual_worst - state.summary.worst)  # Under the present bound.
-    return (excess > tolerance) & (usual_worst > 0) & (excess.size > 1)
+def diverges(state: DualState) -> np.ndarray:
+    """Whether the latest value is the furthest ever, far beyond recent ones, and the one before led up to it."""
+    h, count = history_of(state)
+    latest, previous = outside(state, h.latest), abs(outside(state, h.latest - h.change))
+    is_record = latest.astype(state.bound.dtype) >= state.summary.reach
+    is_far = latest > 1.5 * np.hypot(outside(state, h.mean), np.hypot(h.noise, h.wander))
+    return is_record & is_far & (latest / 2 < previous) & (previous < latest) & (count >= 4 * FEWEST)
 
 
 def worst_of(state: DualState, estimate: Estimate, among: Any) -> tuple[int, ...]:
     """The index of the element that is furthest outside, or has no value."""
     excess = np.nan_to_num(outside(state, estimate.value), nan=np.inf, posinf=np.inf)
     return tuple(map(int, np.unravel_index(np.argmax(np.where(among, excess, -np.inf)), state.shape)))
-
-
-def label_of(names: Any, shape: tuple[int, ...], index: tuple[int, ...]) -> str | None:
-    return None if names is None else str(np.reshape(np.asarray(names, object), shape)[index])
 
 
 def verdict_of(state: DualState, evidence: Evidence, names: Any) -> Verdict:
@@ -139,19 +168,55 @@ def verdict_of(state: DualState, evidence: Evidence, names: Any) -> Verdict:
 
     value, error, low, high = map(at_worst, evidence.estimate)
     doubt = next(text for text, applies in evidence.doubts.items() if at_worst(applies))
-    bound, symbol = np.asarray(state.bound)[worst], {"at_most": "<=", "at_least": ">=", "equal_to": "=="}
+    labels = None if names is None else np.reshape(np.asarray(names, object), state.shape)
+    elements = evidence.estimate._asdict() | {"count": evidence.count, "multiplier": state.multiplier}
     return Verdict(
         status=STATUSES[status.max()],
         value=value,
         uncertainty=error,
-        bound=f"{symbol[state.kind]} {bound:.6g}" if state.kind in symbol else f"[{bound[0]:.6g}, {bound[1]:.6g}]",
+        bound=_bound_text(state.kind, *np.broadcast_to(np.asarray(state.bound)[worst], 2)),
         multiplier=at_worst(state.multiplier),
         index=worst,
         counts={label: int(count) for i, label in enumerate(STATUSES) if (count := np.sum(status == i))},
-        label=label_of(names, state.shape, worst),
+        label=None if labels is None else str(labels[worst]),
         interval=(low, high),
         price=at_worst(state.history.price),
         peak=float(state.summary.peak),
-        cumulative=float(state.summary.cumulative.high),
+        cumulative=float(state.summary.cumulative),
         reason=doubt.format(low=low, high=high) if status.max() == UNKNOWN else "",
+        elements=elements | {"element": labels, "status": np.array(STATUSES, object)[status]},
     )
+
+
+def _bound_text(kind: str, low: Any, high: Any) -> str:
+    texts = {"at_most": f"<= {high:.6g}", "at_least": f">= {low:.6g}", "equal_to": f"== {low:.6g}"}
+    return texts.get(kind, f"[{low:.6g}, {high:.6g}]")
+
+
+def with_what_a_sample_shows(
+    verdict: Verdict, state: DualState, evidence: Evidence, measured: Measurement, tolerance: Any, alpha: float
+) -> Verdict:
+    """Add the tightest bound that the sample certifies and, if the claim cannot be made, the rows that it lacks."""
+    value, _, low, high = evidence.estimate
+    if from_probabilities(measured):
+        return verdict
+    certified, needed, text = (float(low.min()), float(high.max())), {}, [verdict.reason]
+    if evidence.status.max() >= UNKNOWN and np.isfinite(outside(state, *np.array(certified))).all():
+        down, up = (decimal.Context(3, rounding) for rounding in (decimal.ROUND_FLOOR, decimal.ROUND_CEILING))
+        rounded = float(down.create_decimal(certified[0])), float(up.create_decimal(certified[1]))
+        kind = "between" if state.kind == "equal_to" else state.kind
+        text.append(f"The tightest bound that this sample can certify is {_bound_text(kind, *rounded)}.")
+    is_open, is_outside = (evidence.status == UNKNOWN) & np.isfinite(value), outside(state, value) > tolerance
+    if verdict.status == "unknown" and measured.tally is not None and measured.standard_error is None:
+        # The allowed range. For a value that is outside a range with two ends, it is moved to have that at its middle.
+        ends = np.moveaxis(np.reshape(np.asarray(state.bound), (*state.shape, -1)), -1, 0)
+        shift = np.where(is_outside & (state.kind in ("between", "equal_to")), value - np.mean(ends, 0), 0)
+        floor = np.where(state.kind == "at_most", -np.inf, ends[0] + shift - tolerance)
+        ceiling = np.where(state.kind == "at_least", np.inf, ends[-1] + shift + tolerance)
+        needed = rows_needed(measured, alpha, is_open, floor, ceiling)
+    if needed:
+        lacks = ", ".join(f"{rows:,} in {group}" for group, rows in list(needed.items())[:5])
+        text.append(f"The claim needs more held-out data, about this many more rows: {lacks}.")
+    if np.any(is_open & is_outside):
+        text.append("The value on this sample is outside, so more rows alone will not do.")
+    return dataclasses.replace(verdict, reason=" ".join(text).strip(), certified=certified, rows_needed=needed)

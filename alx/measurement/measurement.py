@@ -63,7 +63,7 @@ class Measurement(struct.PyTreeNode):
     predicted: Any = None
     edited: bool = struct.field(pytree_node=False, default=False)
     features: Any = None
-    logit_counts: Array | None = None
+    logit_counts: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", _labels(self.names))
@@ -122,16 +122,16 @@ def part_of(measured: Measurement, which: int) -> Measurement:
     return with_statistics(measured, jax.tree.map(lambda x: x[..., which : which + 1], statistics_of(measured)))
 
 
-def one_class(measured: Measurement) -> Array:
+def one_class(given: object) -> Array:
     """Whether a rate saw several rows, and every one was predicted as the same class."""
-    counts = jnp.zeros(1) if measured.predicted is None else measured.predicted
-    return (jnp.count_nonzero(counts) == 1) & (counts.max() > 1)
+    counts: Any = getattr(given, "predicted", None)
+    return (jnp.count_nonzero(counts) == 1) & (counts.max() > 1) if np.size(counts) > 1 else jnp.array(False)
 
 
-def from_probabilities(measured: Measurement) -> Array:
+def from_probabilities(given: object) -> Array:
     """Whether a rate seems to have been given probabilities: several logits between 0 and 1, and none beyond."""
-    inside, outside = jnp.zeros(2) if measured.logit_counts is None else measured.logit_counts
-    return (inside > 1) & (outside == 0)
+    counts: Any = getattr(given, "logit_counts", None)
+    return (counts[0] > 1) & (counts[1] == 0) if np.shape(counts) == (2,) else jnp.array(False)
 
 
 def checked(name: str, given: Any, shape: tuple[int, ...], samples: bool = False) -> Measurement:

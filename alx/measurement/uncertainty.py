@@ -12,6 +12,7 @@ from alx.measurement.statistics import Moments, agrees, merge
 
 NORMAL_SCORES = np.linspace(-8, 8, 65)  # Out to a chance of 1e-15, at a quarter of a standard deviation.
 HALVINGS = 24  # As many bits as the float32 sums have.
+MOST_ROWS = 1e9  # `rows_needed` looks no further.
 COCHRAN = 25  # A mean is close to normal once there are this many rows for each unit of squared skewness.
 
 
@@ -51,7 +52,7 @@ def interval(measurement: Measurement, alpha: float, name: str = "measurement") 
     elif measured.tally is not None:
         if not np.all(agrees(measured.tally, measured.value, None, None)):
             raise ValueError(f"{name} no longer has the value of its rate or mean. {_REMEDY}")
-        low, high = np.where(np.isfinite(value), ends_of(*moments_of(measured), float(alpha)), value)
+        low, high = np.where(np.isfinite(value), _ends(*_moments(measured), float(alpha)), value)
     else:
         raise ValueError(f"{name} does not say how uncertain it is. {_REMEDY}")
     absent = np.asarray(False if measured.weight is None else measured.weight == 0)
@@ -79,13 +80,32 @@ class _Beta(NamedTuple):
         return special.betainc(self.b, self.a, np.clip(1 - (x - self.start) / self.width, 0, 1))
 
 
-def moments_of(measured: Measurement) -> tuple[np.ndarray, Moments]:
+def rows_needed(measured: Measurement, alpha: float, among: Any, floor: Any, ceiling: Any) -> dict[str, int]:
+    """How many more rows each group needs, if they are like its present ones, for the intervals to fit their ranges.
+
+    For each element `among` those chosen, this bisects on the number of rows that both its groups are raised to.
+    """
+    assert measured.tally is not None
+    factor, m, floor, ceiling = jax.tree.map(lambda x: x[among], (*_moments(measured), floor, ceiling))
+    too_few, enough = np.ones(len(floor)), np.full(len(floor), MOST_ROWS)
+    for _ in range(12):  # To half a percent.
+        middle = np.sqrt(too_few * enough)
+        growth = np.maximum(middle[:, None] / m.rows, 1)
+        low, high = _ends(factor, m._replace(weight=growth * m.weight, squares=growth * m.squares), alpha)
+        fits = (floor <= low) & (high <= ceiling)
+        too_few, enough = np.where(fits, too_few, middle), np.where(fits, middle, enough)
+    more = np.where(enough[:, None] < MOST_ROWS, np.ceil(enough[:, None] - m.rows), 0)
+    needs = {name: int(more[m.group.round() == i].max(initial=0)) for i, name in enumerate(measured.tally.groups)}
+    return {name: needs[name] for name in sorted(needs, key=lambda name: -needs[name]) if needs[name]}
+
+
+def _moments(measured: Measurement) -> tuple[np.ndarray, Moments]:
     """The factor and the moments of each of the means that make up an element, in NumPy's float64."""
     whole = merge(statistics_of(measured), -1)
     return jax.tree.map(lambda x: np.asarray(x, float)[..., 0], (whole.factor, whole.moments))
 
 
-def ends_of(factor: np.ndarray, moments: Moments, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+def _ends(factor: np.ndarray, moments: Moments, alpha: float) -> tuple[np.ndarray, np.ndarray]:
     with np.errstate(divide="ignore", invalid="ignore"):  # In elements that are absent, and branches not taken.
         return 0 - _upper_end(_times(-factor, moments), alpha), _upper_end(_times(factor, moments), alpha)
 
@@ -94,11 +114,9 @@ def _times(factor: np.ndarray, m: Moments) -> Moments:
     """The moments of the same rows, with each value multiplied."""
     least, greatest = np.sort([factor * m.least, factor * m.greatest], 0)
     floor, ceiling = np.sort([factor * m.floor, factor * m.ceiling], 0)
-    mean, centre = (np.where(factor < 0, 1 - u, u) for u in (m.mean, m.centre))
-    third = np.sign(factor) * m.third
-    return m._replace(
-        least=least, greatest=greatest, floor=floor, ceiling=ceiling, mean=mean, centre=centre, third=third
-    )
+    sign = np.sign(factor)  # A negative factor turns u into 1 − u.
+    m = m._replace(mean=m.mean * sign + (sign < 0), centre=m.centre * sign + (sign < 0), third=m.third * sign)
+    return m._replace(least=least, greatest=greatest, floor=floor, ceiling=ceiling)
 
 
 def _upper_end(m: Moments, alpha: float) -> np.ndarray:

@@ -1,47 +1,48 @@
 """What is recorded for the report: each element's recent values, and a summary of the whole run.
 
-Every average spans a share of the run, so that it forgets the start and still grows more precise.
+Each moving average spans a share of the run, so that it forgets the start and still grows more precise.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from alx._numerics import plus, ratio, running_rms, toward
-from alx._trees import all_finite, select
+from alx._numerics import plus, running_rms, toward
 from alx.measurement.measurement import Measurement
 from alx.measurement.pooling import weights_of
 from alx.multipliers.sides import Kind, least_side, to_sides, violation_of
-from alx.multipliers.window import Sum
 
-FIFTH, TENTH, FORTIETH = 5, 10, 40  # Of the run: about what an average spans.
-FEWEST = 5  # Readings that it takes to see whether they are noisy.
-FORGOTTEN = 1e-3  # An old breach is forgotten once it has faded to this share of the slack in the latest batch.
-SETTLING = 20  # Steps in a row that λ stays near its average before that counts as its level.
+Count = TypeVar("Count", Array, np.ndarray)
+
+FIFTH, TENTH = 5, 10  # The shares of the run that averages span.
+FADING = 40  # A breach by a fresh sample fades over a fortieth of the run.
+FORGOTTEN = 1e-3  # It is forgotten once it has faded to this share of the slack in the latest batch.
 
 
-def rate_of(part: int, count: Array) -> Array:
-    """The weight of a new reading in an average over the last 1/`part` of `count` earlier ones."""
+def rate_of(part: int, count: Count) -> Count:
+    """The weight of a new value in an average over the last 1/`part` of `count` earlier ones."""
     return part / (count.astype(float) + part)
 
 
+def level_rate(count: Count) -> Count:
+    """The same for `History.level`, which spans six values more than a hundredth of the run, and at most a fifth."""
+    return (1 / (6 + count.astype(float) / 100)).clip(min=rate_of(FIFTH, count))
+
+
 class History(NamedTuple):
-    """One element's record. It is of values, not violations, so another bound can judge it.
+    """One element's record. It is of values, not violations, so that it can be judged against another bound.
 
     Attributes:
         latest: The latest value.
-        change: That, less the one before.
-        roughness: The mean size of second differences, over a tenth of the run. Near 0 for exact values.
-        level: The mean over a fortieth of the run.
-        mean: The mean over a fifth of the run, which the next three span too.
+        change: The latest difference from one value to the next that was not 0.
+        roughness: The mean size of second differences over a tenth of the run. It is near 0 for exact values.
+        level: The mean value over about a hundredth of the run.
+        mean: The mean value over a fifth of the run, which `noise` and `wander` span too.
+        noise: The RMS of the values about `level`.
         wander: The RMS of `level` about `mean`.
-        spread: The RMS of the values about `mean`.
-        jump: Their third moment over their second: the signed size of the events behind `spread`.
         price: The mean λ over a tenth of the run.
-        best: The `level` that came nearest the bound, taken one `roughness` for the worse.
-        misses: Readings in a row that were not finite.
     """
 
     latest: Array
@@ -49,106 +50,67 @@ class History(NamedTuple):
     roughness: Array
     level: Array
     mean: Array
+    noise: Array
     wander: Array
-    spread: Array
-    jump: Array
     price: Array
-    best: Array
-    misses: Array
 
     @classmethod
     def empty(cls, shape: tuple[int, ...]) -> "History":
-        return cls._make([jnp.zeros(shape)] * (len(cls._fields) - 1) + [jnp.zeros(shape, jnp.int32)])
+        return cls._make(jnp.zeros(shape) for _ in cls._fields)
 
-    def add(
-        self, value: Array, share: Array, excess_at: Callable[[Array], Array], multiplier: Array, count: Array
-    ) -> "History":
+    def add(self, value: Array, share: Array, multiplier: Array, count: Array) -> "History":
         """Record a value whose weight is `share` times the typical one, after `count` earlier ones."""
-        slow, fast = (jnp.minimum(share * rate_of(part, count), 1) for part in (FIFTH, FORTIETH))
-        change, deviation = (jnp.where(count > 0, value - x, 0) for x in (self.latest, self.mean))
-        roughness = toward(self.roughness, abs(change - self.change), rate_of(TENTH, count))
-        level, mean = toward(self.level, value, fast), toward(self.mean, value, slow)
-        spread = running_rms(self.spread, deviation, slow)
-        above, below = level + roughness, level - roughness
-        shown = jnp.where(excess_at(above) > excess_at(below), above, below)
-        return History(
-            latest=value,
-            change=change,
-            roughness=roughness,
-            level=level,
-            mean=mean,
-            wander=running_rms(self.wander, level - mean, slow),
-            spread=spread,
-            jump=toward(self.jump, deviation, slow * ratio(deviation, spread) ** 2),
-            price=toward(self.price, multiplier, rate_of(TENTH, count)),
-            best=jnp.where((count < FEWEST) | (excess_at(shown) < excess_at(self.best)), shown, self.best),
-            misses=jnp.zeros_like(self.misses),
-        )
-
-    def miss(self) -> "History":
-        return self._replace(misses=plus(self.misses, 1))
+        slow, fast = (jnp.minimum(share * rate, 1) for rate in (rate_of(FIFTH, count), level_rate(count)))
+        change, deviation = (jnp.where(count > 0, value - x, 0) for x in (self.latest, self.level))
+        level, mean, tenth = toward(self.level, value, fast), toward(self.mean, value, slow), rate_of(TENTH, count)
+        roughness = toward(self.roughness, jnp.where(change == 0, 0, abs(change - self.change)), tenth)
+        change = jnp.where(change == 0, self.change, change)  # A repeated value may be the pause between rare events.
+        noise, wander = running_rms(self.noise, deviation, slow), running_rms(self.wander, level - mean, slow)
+        return History(value, change, roughness, level, mean, noise, wander, toward(self.price, multiplier, tenth))
 
 
 class Summary(NamedTuple):
-    """What is recorded once for a state, of each step's worst excess and greatest |λ|.
+    """What is recorded once for a state. A value's excess is its distance outside the bound, and is negative inside.
 
     Attributes:
-        worst: The latest step's worst excess, over the bound that it had then.
-        usual_worst: Its mean over a fifth of the run.
-        peak: Its greatest value, or 0.
-        cumulative: The sum of its positive values.
+        peak: The greatest excess of any element at any step, or 0.
+        cumulative: The sum over the steps of the greatest excess, where that was positive.
         reach: The greatest distance of any value from its bound, on either side.
-        usual_multiplier: The mean |λ| over a tenth of the run.
-        steady: Steps in a row on which |λ| was within a factor of two of that.
-        plateau: The highest level at which |λ| has settled.
-        greatest_multiplier: The greatest |λ|.
-        usual_loss: The mean |loss| over a fifth of the run; 0 if none is given.
-        greatest_loss: The greatest |loss|.
-        one_class: Steps in a row on which a rate's predictions were all of one class.
+        scatter: How far a step's greatest excess is above that of the elements' levels, over a fifth of the run.
+        misses: The number of steps in a row on which some value was not finite.
+        one_class: The number of steps in a row on which a rate's predictions were all of one class.
     """
 
-    worst: Array
-    usual_worst: Array
     peak: Array
-    cumulative: Sum
+    cumulative: Array
     reach: Array
-    usual_multiplier: Array
-    steady: Array
-    plateau: Array
-    greatest_multiplier: Array
-    usual_loss: Array
-    greatest_loss: Array
+    scatter: Array
+    misses: Array
     one_class: Array
 
     @classmethod
     def at_start(cls) -> "Summary":
-        zero, none = jnp.zeros(()), jnp.zeros((), jnp.int32)
-        return cls(zero, zero, zero, Sum(zero, zero), zero, zero, none, zero, zero, zero, zero, none)
+        return cls._make(jnp.zeros((), dtype) for dtype in (float, float, float, float, jnp.int32, jnp.int32))
 
     def add(
-        self, excess: Array, multiplier: Array, taken: Array, loss: Array, one_class: Array, steps: Array
+        self, excess: Array, level_excess: Array, recorded: Array, missed: Array, one_class: Array, steps: Array
     ) -> "Summary":
-        """Record the elements of a step that were `taken`. `steps` counts this one too."""
-        count = jnp.maximum(steps - 1, 0)
-        reach, multiplier = (jnp.max(abs(x), where=taken, initial=0) for x in (excess, multiplier))
-        worst = jnp.max(excess, where=taken, initial=-reach)
-        usual = toward(self.usual_multiplier, multiplier, rate_of(TENTH, count))
-        steady = jnp.where((multiplier < 2 * usual) & (usual < 2 * multiplier), plus(self.steady, 1), 0)
-        added = Summary(
-            worst=worst,
-            usual_worst=toward(self.usual_worst, worst, rate_of(FIFTH, count)),
+        """Record the elements of a step that were `recorded`. `steps` counts this one too."""
+        any_recorded, limit = recorded.any(), jnp.finfo(excess.dtype).max
+        worst, worst_level = (jnp.max(x, where=recorded, initial=-limit) for x in (excess, level_excess))
+        rate = jnp.where(any_recorded, rate_of(FIFTH, jnp.maximum(steps - 1, 0)), 0)
+
+        def in_a_row(count: Array, again: Array) -> Array:
+            return jnp.where(again, plus(count, 1), jnp.where(any_recorded, 0, count))
+
+        return Summary(
             peak=jnp.maximum(self.peak, worst),
-            cumulative=self.cumulative.add(jnp.maximum(worst, 0)),
-            reach=jnp.maximum(self.reach, reach),
-            usual_multiplier=usual,
-            steady=steady,
-            plateau=jnp.maximum(self.plateau, jnp.where(steady >= SETTLING, usual, 0)),
-            greatest_multiplier=jnp.maximum(self.greatest_multiplier, multiplier),
-            usual_loss=toward(self.usual_loss, abs(loss), rate_of(FIFTH, count)),
-            greatest_loss=jnp.maximum(self.greatest_loss, abs(loss)),
-            one_class=jnp.where(one_class, plus(self.one_class, 1), 0),
+            cumulative=jnp.minimum(self.cumulative + jnp.maximum(worst, 0), limit),
+            reach=jnp.maximum(self.reach, jnp.max(abs(excess), where=recorded, initial=0)),
+            scatter=toward(self.scatter, worst - worst_level, rate),
+            misses=in_a_row(self.misses, missed),
+            one_class=in_a_row(self.one_class, one_class & any_recorded),
         )
-        return select(taken.any() & all_finite(added), added, self)
 
 
 def worst_recent_violation(kind: Kind, bound: Array, history: History, observations: Array, seen: Measurement) -> Array:
@@ -162,7 +124,7 @@ def worst_recent_violation(kind: Kind, bound: Array, history: History, observati
     worst = jnp.take_along_axis(seen.value, to_sides(kind, place), 0)[0]
     last = violation_of(kind, bound, history.latest)
     now, before = excess.max(0), _worst_side(kind, last)
-    faded = before * (1 - rate_of(FORTIETH, least_side(kind, observations)))
+    faded = before * (1 - rate_of(FADING, least_side(kind, observations)))
     stands = (faded > 0) & (faded > -FORGOTTEN * now) & jnp.isfinite(now)
     # The old breach stays on its own side, and takes the greater of its faded size and the new excess.
     further = jnp.where(stands, jnp.maximum(now, faded) - before, 0)

@@ -222,11 +222,11 @@ def _record(
 
     if for_report is not None:
         share = jnp.where(excess_at(value) > 0, count.astype(share.dtype) + 1, share)
-    history = state.history.add(value, share, excess_at, state.multiplier, count)
-    recorded = added & mapped(all_finite, added)(history)
-    history = select(recorded, history, select(~least_side(kind, ~skipped), state.history.miss(), state.history))
-    summary = state.summary.add(excess_at(value), state.multiplier, recorded, clock.loss, is_one_class, clock.steps)
-    return with_shared(with_rows(state, history=history), summary=summary)
+    history = state.history.add(value, share, state.multiplier, count)
+    excess = excess_at(value)
+    recorded = added & jnp.isfinite(excess + history.roughness + history.noise + history.wander)
+    summary = state.summary.add(excess, excess_at(history.level), recorded, skipped.any(), is_one_class, clock.steps)
+    return with_shared(with_rows(state, history=select(recorded, history, state.history)), summary=summary)
 
 
 def _update(state: DualState, closes: Array) -> tuple[DualState, Array]:

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 
 from alx import _checks
 from alx._replicas import unsharded
-from alx.measurement.measurement import Measurement
+from alx.measurement.measurement import Measurement, with_statistics
 from alx.measurement.pooling import pool_replicas
-from alx.measurement.statistics import JUDGING, STEERING, Moments, Statistics, Sums, evaluate, merge_moments
+from alx.measurement.statistics import JUDGING, STEERING, Moments, Statistics, Sums, merge_moments
 from alx.rates.rows import Column, RowOptions, Rows, column, rows
 
 GOLDEN = 0x9E3779B9  # 2³² over the golden ratio. Its multiples split the rows evenly, whatever period their order has.
@@ -72,7 +72,7 @@ def measured(
     """The means of the hard, soft and sharp `scores` in each group; NaN unless every row that is present is `valid`."""
     sound = (batch.valid & (valid | ~batch.present)).all()
     statistics = _statistics(scores, batch.weights, batch.groups, sound, limits, batch.names)
-    own = Measurement(*evaluate(statistics), names=batch.names, tally=statistics, **fields)
+    own = with_statistics(Measurement(None, names=batch.names, **fields), statistics)
     return own if batch.axis_name is None else pool_replicas([own], None, batch.axis_name)[0][0]
 
 
@@ -100,12 +100,12 @@ def _statistics(
         # Bad input has to show as a NaN value, not as an absence.
         return Sums(jnp.where(sound, total(w), 1), total(w * x) * jnp.where(sound, 1, jnp.nan))
 
-    hard, soft, sharp = (None if each is None else sums(*weighted(each)) for each in scores)
+    soft, sharp = (None if each is None else sums(*weighted(each)) for each in scores[1:])
     w, x = weighted(scores[0])
     one, zero, unit = (w > 0).astype(w.dtype), jnp.zeros_like(w), jnp.ones(count, w.dtype)
     of_rows = Moments(one, w, x, x, one, zero, one, *[zero] * 7)
     moments = merge_moments(of_rows, total, greatest, lambda whole: whole[cells])._replace(
         floor=limits[0] * unit, ceiling=limits[1] * unit, group=jnp.arange(count, dtype=w.dtype) // 2, unit=unit
     )
-    statistics = Statistics(unit, hard, soft, sharp, moments, (*(names or ()), "the sample"))
+    statistics = Statistics(unit, sums(w, x), soft, sharp, moments, (*(names or ()), "the sample"))
     return jax.tree.map(lambda x: x.reshape((1, 2) if names is None else (-1, 1, 2)), statistics)

@@ -12,7 +12,7 @@ from alx import _checks
 from alx._trees import PyTree, nodes
 from alx.diagnostics import rule
 from alx.diagnostics.reporting import Report, Restoration, report
-from alx.diagnostics.search import named_states
+from alx.diagnostics.rule import named_states
 from alx.multipliers.state import DualState
 from alx.projection.state import ProjectionState
 from alx.training.evaluation import Point, Problem

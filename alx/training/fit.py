@@ -14,8 +14,7 @@ from tqdm import tqdm
 from alx import _models
 from alx._trees import PyTree, edit_nodes, is_inexact, nodes
 from alx.diagnostics.reporting import Report, report
-from alx.diagnostics.rule import alpha_of
-from alx.diagnostics.search import named_states
+from alx.diagnostics.rule import alpha_of, named_states
 from alx.measurement.measurement import checked
 from alx.methods import auto
 from alx.methods.auto import Auto

@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from alx._trees import PyTree
-from alx.diagnostics.search import named_states
+from alx.diagnostics.rule import named_states
 from alx.training.data import Data
 from alx.training.fit import Fit, Trainer
 from alx.training.loop import INTERRUPTED, Loop

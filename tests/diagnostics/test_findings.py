@@ -13,7 +13,6 @@ from tests.helpers import feed, feed_many, minimize, p1
 
 T = np.arange(150)
 RISING = np.geomspace(1e-3, 100, 150)
-SPIKED = np.repeat([1.0, 100.0, 0.0], [100, 5, 45])
 
 
 def only_finding(dual, *values):
@@ -32,7 +31,7 @@ TROUBLE = {
     "no gradient": (partial(seen, 2 + 0.1 * noise(150), multiplier=1e5 * RISING, loss=1), "not responded.*surrogate"),
     "infeasible": (
         partial(seen, 1.5 + 3 * 0.9**T + 0.3 * (T > 100), multiplier=RISING, loss=1),
-        r"best value seen is 1\.5\. .*may be infeasible: loosen it to what was reached.$",
+        r"at 1\.8\. .*may be infeasible: loosen it to what was reached.$",
     ),
     "barely infeasible": (partial(seen, 1.01 + 0.9**T, multiplier=RISING, loss=9), "may be infeasible"),
     "a drift that may be noise": (
@@ -43,11 +42,9 @@ TROUBLE = {
         partial(seen, 1.5 + 3 * 0.9**T, multiplier=RISING),
         "may be infeasible.*give observe the loss",
     ),
-    "met before": (partial(seen, [0.5] * 50 + [9] * 50 + [3] * 500, multiplier=5, loss=1), "seen is 0.5. So it can be"),
+    "met before": (partial(seen, [0.5] * 50 + [9] * 50 + [3] * 500, multiplier=5, loss=1), "at 3. It has levelled off"),
     "diverging": (partial(seen, 1.5 ** T[:30]), "growing fast"),
     "oscillating": (partial(seen, 1 + np.sin(T / 6), multiplier=1), "oscillates"),
-    "drowned": (partial(seen, 1 + 0 * T, multiplier=1e7, loss=1), r"1e\+07 drowns a loss of 1"),
-    "spiked": (partial(seen, 0.5 + 0 * T, multiplier=SPIKED), "spiked to 100 from about 1"),
     "skipped": (partial(seen, [0, np.nan, 0]), "^constraint: skipped 1 observations"),
 }
 HEALTHY = {
@@ -60,7 +57,6 @@ HEALTHY = {
     "a climb that is short of the start": partial(seen, [99.0] + [1.0] * 140 + list(1 + 1.5 ** T[:9])),
     "ringing down slowly": partial(seen, 1 + 0.98**T * np.sin(T / 6), multiplier=1),
     "a ripple": partial(seen, 1 + 0.003 * np.sin(T / 6), multiplier=1),
-    "briefly active": partial(seen, 0.5 + 0 * T, multiplier=SPIKED // 100),
     "overshooting": partial(seen, np.minimum(T / 50, 1.5), multiplier=1e-3, loss=1),
     "only just outside": partial(seen, [0.5] * 145 + [3] * 5, multiplier=1e-3, loss=1),
     "ringing down": partial(seen, 1 + 0.96**T * np.sin(T / 6), multiplier=1),
@@ -68,8 +64,6 @@ HEALTHY = {
     "swinging far inside": partial(seen, -2 + np.sin(T / 6)),
     "noisy": partial(seen, 1 + noise(150), multiplier=abs(noise(150)), loss=1),
     "one outlier": partial(seen, [*(0.1 * noise(149)), 50]),
-    "a high price": partial(seen, 1 + 0 * T, multiplier=1e4, loss=1),
-    "a new level": partial(seen, 1 + 0 * T, multiplier=np.repeat([1.0, 100.0], [140, 10])),
     "slack after a start outside": partial(seen, 0.5 + 0 * T, multiplier=np.repeat([0.01, 1.0, 0.0], [30, 70, 50])),
 }
 
@@ -97,30 +91,43 @@ def test_a_state_that_is_never_updated():
 @pytest.mark.parametrize("wrong", [jax.nn.sigmoid, jax.nn.log_sigmoid, jnp.ones_like])
 def test_predictions_of_one_class(wrong):
     groups, dual = np.arange(32) % 2, alx.between(-0.02, 0.02)
-    sound, constant = (alx.rates.demographic_parity(f(noise(32)), groups) for f in (jnp.asarray, wrong))
+    sound, constant = (jax.jit(alx.rates.demographic_parity)(f(noise(32)), groups) for f in (jnp.asarray, wrong))
     assert constant.value == 0 and "every prediction is one class" in only_finding(dual, constant)
     violations = [alx.penalty(dual, gap)[1] for gap in (constant, sound, constant)]
     assert "one class" in only_finding(feed(dual, violations[:1]))
     assert not alx.report(feed(dual, violations), sound).findings
     assert "one class" in only_finding(feed(dual, violations + violations[:1] * 30))
+    assert alx.report(feed(dual, violations[:1] * 30)).feasible is None
 
 
-@pytest.mark.slow
-def test_an_infeasible_bound_is_certain_only_where_auto_has_read_gradients():
-    def terms(x, _):
-        return 0.5 * (x - 2) ** 2 + 1000, x**2 + 1
+def test_only_the_bounds_that_conflict_are_named():
+    moving = 1.5 + 0.9**T
+    duals = {
+        "stuck": seen(np.stack([moving, 0.5 + 0 * T, moving], 1), multiplier=5, loss=1),
+        "held at a rising cost": seen(1 + 0 * T, multiplier=T, loss=1),
+        "held": seen(1 + 0 * T, multiplier=5, loss=1),
+        "cut off": seen(2 + 0 * T, multiplier=T, loss=1),
+        "capped": seen(moving, multiplier=5, loss=1, max_multiplier=5),
+    }
+    conflict, *others = alx.report(duals).findings
+    assert conflict.startswith("held at a rising cost and stuck[0] and stuck[2] conflict")
+    assert [finding.split(":")[0] for finding in others] == ["capped", "cut off"]
 
-    def step(carry, _):
-        x, opt_state, dual = carry
-        _, grad, dual = alx.value_and_grad(terms)(x, dual, None)
-        update, opt_state = optimizer.update(grad, opt_state)
-        return (x + update, opt_state, dual), None
 
-    optimizer, start, dual = optax.adam(0.02), jnp.ones(()), alx.at_most(0.5)
-    finding = only_finding(jax.lax.scan(step, (start, optimizer.init(start), dual), length=600)[0][2])
-    assert re.search(r"seen is 1(\.00\d)?\. .*may be infeasible", finding) and "value_and_grad" not in finding
-    finding = only_finding(minimize(lambda x, e: (p1(x, e)[0], x**2 + 1), 1.0, dual, optimizer, 600)[1])
-    assert re.search("either .* too small, or .* infeasible.*alx.value_and_grad", finding)
+@pytest.mark.parametrize(
+    "method",
+    [alx.methods.pid(), *(pytest.param(m(), marks=pytest.mark.slow) for m in (alx.methods.phr, alx.methods.auto))],
+)
+def test_a_conflict_in_training_is_not_blamed_on_a_missing_gradient(method):
+    def terms(w, _):
+        values = {"left": (w[0] + 1) ** 2 + 0.25, "right": (w[0] - 1) ** 2 + 0.25, "other": w[1], "wide": w[0]}
+        return (w[0] - 0.1) ** 2 + (w[1] - 2) ** 2, values
+
+    bounds = {"left": 0.8, "right": 0.8, "other": 1.0, "wide": 5.0}
+    duals = {name: alx.at_most(bound, method=method) for name, bound in bounds.items()}
+    report = alx.report(minimize(terms, [0.05, 0.0], duals, optax.adam(0.01), 2000, path="gradients")[1])
+    assert report.feasible is False and report.findings[0].startswith("left and right conflict")
+    assert not re.search("gradient|best value|other:|wide:", str(report.findings))
 
 
 def noisy(x, e):
@@ -140,7 +147,7 @@ def noisy(x, e):
             lambda x, e: (p1(x, e)[0], (x + 1) ** 2 + 1),
             alx.at_most(0.5, method=alx.methods.phr()),
             2000,
-            r"seen is 1(\.0\d*)?\. .*infeasible",
+            r"at 1(\.0\d*)?\. .*infeasible",
         ),
     ],
 )

@@ -2,7 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
+from scipy import stats
 
 import alx
 from tests.helpers import close, descend, feed, toward
@@ -77,6 +79,68 @@ def test_a_held_out_sample_is_judged_by_its_interval():
     assert alx.report(dual, events(0, 299), confidence=0.95, tolerance=0).feasible is True
     assert alx.report(dual, events(4, 298), confidence=0.95).feasible is None
     assert alx.report(dual, events(12, 298), confidence=0.95).feasible is False
+
+
+def parity(hits, rows):
+    logits = np.concatenate([np.where(np.arange(n) < k, 1.0, -1.0) for k, n in zip(hits, rows, strict=True)])
+    return alx.rates.positive_rate(logits, np.repeat(["north", "south", "islands"], rows), names=REGIONS)
+
+
+REGIONS = ["north", "south", "islands"]
+
+
+def test_the_audit_has_a_row_for_each_element():
+    hits, rows = [100, 900, 2], [1000, 1000, 20]
+    duals = {"flagged": alx.at_most(0.2, shape=3, multiplier_init=[1.0, 2.0, 3.0]), "size": alx.at_most(1.0)}
+    values = {"flagged": parity(hits, rows), "size": alx.Measurement(0.5, standard_error=0)}
+    audit = alx.report(duals, values, confidence=0.96).audit()
+    frame = pd.DataFrame(audit)
+    assert list(frame.constraint + frame.element) == ["flaggednorth", "flaggedsouth", "flaggedislands", "size"]
+    assert list(frame.status) == ["slack", "violated", "unknown", "slack"]
+    ends = [stats.binomtest(k, n).proportion_ci(0.98) for k, n in zip(hits, rows, strict=True)]
+    expected = np.c_[[0.1, 0.9, 0.1], rows, ends, [1, 2, 3]]
+    close(frame[["value", "count", "low", "high", "multiplier"]].to_numpy()[:3], expected, 1e-5)
+    assert str(audit).splitlines()[4].split() == ["size", "0.5", "-", "0.5", "0.5", "0", "slack"]
+
+
+def test_the_audit_of_a_run_counts_observations_and_includes_projections():
+    states = feed(alx.init(np.zeros(300)), [np.ones(300)] * 2), alx.projected(optax.sgd(0.1), jnp.sum).init(1.0)
+    audit = alx.report(states).audit()
+    assert audit["count"][0] == 2 and audit["element"][299] == "299" and audit["constraint"][300] == "projection"
+    assert str(audit).endswith("and 101 more rows")
+
+
+def test_a_claim_that_cannot_be_made_gives_the_tightest_bound_and_the_rows_that_it_lacks():
+    def judged(bound, islands=50):
+        gaps = alx.rates.gaps(parity([1000, 1000, islands // 5], [5000, 5000, islands]))
+        return alx.report(alx.between(-bound, bound, shape=3), gaps, confidence=0.95, tolerance=0)
+
+    verdict = judged(0.05).constraints["constraint"]
+    tightest = np.max(np.abs(verdict.certified))
+    assert judged(1.001 * tightest) and not judged(0.999 * tightest)
+    ((group, more),) = verdict.rows_needed.items()
+    assert group == "islands" and judged(0.05, 50 + 5 * (more // 5 + 1)) and not judged(0.05, 50 + 5 * (more // 5 - 2))
+    assert f"{more} in islands" in verdict.reason and "can certify is [-0." in verdict.reason
+    assert "finish" not in verdict.reason
+    unseen = alx.report(alx.at_most(0.01), events(0, 100), confidence=0.95, tolerance=0).constraints["constraint"]
+    assert abs(unseen.rows_needed["the sample"] - 199) <= 2 and "<= 0.0296" in unseen.reason  # 1 − 0.05^(1/100).
+
+
+def test_a_skewed_sample_is_told_to_give_its_range():
+    assert "within=" in str(alx.report(alx.at_most(9.0), alx.mean(np.r_[np.zeros(99), 5.0]), confidence=0.95))
+
+
+def test_probabilities_that_jit_let_through_are_never_feasible():
+    dual, probabilities = alx.between(-0.1, 0.1), np.linspace(0, 1, 2000)
+    gap = jax.jit(alx.rates.demographic_parity)(probabilities, probabilities > 0.5)
+    for report in (alx.report(dual, gap), alx.report(dual, alx.pool([gap, gap]), confidence=0.95)):
+        assert report.feasible is None and "before the sigmoid" in str(report)
+    assert not alx.keep_best(alx.init_best(0.0), 0.0, 0.0, dual, gap).feasible
+
+
+def test_the_multiplier_of_a_surrogate_is_not_printed_as_a_price():
+    printed = str(alx.report(alx.at_most(0.01, multiplier_init=3.0), events(1, 100)))
+    assert "price" not in printed and "mean multiplier" in printed
 
 
 def test_confidence_allows_for_every_side_of_every_constraint():

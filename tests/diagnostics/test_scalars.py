@@ -45,3 +45,16 @@ def test_plot_refuses_what_is_not_a_history():
         alx.plot([{"loss": 1.0}])
     with pytest.raises(ValueError, match="one entry per step"):
         alx.plot(next(history()))
+
+
+def test_stacked_states_give_one_entry_for_each_run():
+    def run(values):
+        return feed(alx.at_most(1.0, shape=3, method=alx.methods.rectified(update_examples=1)), [values])
+
+    values = np.array([[0.5, 2.0, 0.0], [3.0, np.nan, 1.0]])
+    metrics = alx.metrics(jax.jit(jax.vmap(run))(values))
+    assert {value.shape for value in metrics.values()} == {(2,)}
+    close(
+        [metrics[f"constraint/{key}"] for key in ("value", "multiplier", "skipped")],
+        list(np.array([[3, 4], [1, 1.5], [0, 1]])),
+    )

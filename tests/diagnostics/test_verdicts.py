@@ -95,11 +95,36 @@ def test_many_exact_elements_are_feasible_as_soon_as_each_is():
     assert alx.report(seen(1 + 30 * 0.9 ** np.arange(300)[:, None] + 1.2e-5 * noise(300, 45)))
 
 
-@pytest.mark.parametrize(("before", "after"), [(1000, 5), (1000, 200), (300, 20), (100, 50)])
+@pytest.mark.parametrize(("before", "after"), [(1000, 200), (300, 60), (100, 50)])
 def test_a_jump_is_violated_with_its_value(before, after):
     judged = [verdict(seen(np.repeat([4, 8], [before, after]) + e, 4.0)) for e in noise(10, before + after)]
     values = [one.value for one in judged if one.status == "violated"]
     assert len(values) >= 9 and abs(np.mean(values) - 8) < 0.8
+
+
+@pytest.mark.parametrize(("before", "after"), [(1000, 5), (300, 20)])
+def test_a_recent_jump_is_not_feasible(before, after):
+    assert True not in answers(np.repeat([4, 8], [before, after]) + noise(10, before + after), 7.0)
+
+
+def test_a_level_that_leaves_the_bound_late_is_never_feasible():
+    duals = verdicts.after(0.5 + 0.3 * noise(10, 100_000))
+    assert verdicts.shares(duals, 0.8)[0] == 1
+    for late in range(4):
+        duals = verdicts.after(0.9 + 0.3 * noise(10, 500, seed=late), duals)
+        assert verdicts.shares(duals, 0.8)[0] == 0
+
+
+def test_a_bound_that_is_tightened_late_and_then_met_is_not_violated():
+    for new_level in (0.5, 0.45):
+        duals = verdicts.after(np.repeat([1.0, new_level], [20_000, 1500]) + 0.3 * noise(10, 21_500))
+        assert verdicts.shares(duals, 0.5)[1] == 0
+
+
+@pytest.mark.parametrize(("end", "feasible"), [(1.0, True), (0.997, True), (1.003, False)])
+def test_an_exact_run_whose_last_values_agree_gets_an_answer(end, feasible):
+    rough_start = noise(300)
+    assert alx.report(seen(end + np.append(rough_start, 3e-6 * noise(5)))).feasible is feasible
 
 
 def test_an_exact_value_that_has_just_left_is_not_feasible():

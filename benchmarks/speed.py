@@ -12,7 +12,8 @@ import numpy as np
 import optax
 
 import alx
-from alx.methods.auto import Auto
+from alx.multipliers.gradients import is_reading_due
+from alx.multipliers.state import with_shared
 from benchmarks import timing
 from benchmarks.timing import Case, compare
 
@@ -40,6 +41,10 @@ class Transformer(nn.Module):
             x += nn.MultiHeadAttention(self.width // 64)(nn.LayerNorm()(x))
             x += nn.Dense(self.width)(nn.gelu(nn.Dense(4 * self.width)(nn.LayerNorm()(x))))
         return nn.Dense(64, name="head")(nn.LayerNorm()(x))
+
+
+def at_step(dual, steps):
+    return with_shared(dual, clock=dual.clock._replace(steps=steps))
 
 
 class Job:
@@ -88,17 +93,20 @@ class Job:
             lambda duals, violation, loss: alx.observe(duals, violation, loss=loss, update_examples=1)[0],
         )
 
-    def in_one_call(self, dual):
+    def in_one_call(self, steps):
+        """`value_and_grad` as it runs after this many steps, which decides whether it reads the gradients."""
+
         def terms(params, batch):
             loss, values = self.measure(params, batch)
             return loss, values.mean()
 
         def step(state, batch):
             params, opt_state, dual = state
-            _, grads, dual = alx.value_and_grad(terms)(params, dual, batch)
+            _, grads, after = alx.value_and_grad(terms)(params, dual, batch)
             updates, opt_state = ADAM.update(grads, opt_state, params)
-            return optax.apply_updates(params, updates), opt_state, dual
+            return optax.apply_updates(params, updates), opt_state, at_step(after, dual.clock.steps)
 
+        dual = at_step(alx.at_most(0.05), jnp.int32(steps))
         return Case(step, (self.params, ADAM.init(self.params), dual), self.batch)
 
     def method(self, name):
@@ -117,38 +125,36 @@ class Job:
         return self.case(arrays, observe=lambda arrays, _, loss: jax.tree.map(lambda x: x + loss, arrays))
 
 
-class Reads(Auto):
-    """`auto`, told whether to read the gradients, so that each kind of step can be timed by itself."""
-
-    always: float = 0.0
-
-    def wants_reading(self, shared, states):
-        return self.always > 0
-
-
-def readings_in(steps):
-    """How many readings `auto` takes on the small job."""
-    case, read_at = Job(MLP(160), (256, 96)).in_one_call(alx.at_most(0.05)), set()
-    for _ in range(steps):
-        case.run(1)
-        read_at.add(int(case.state[2].shared_memory.gradients.read_at))
-    return len(read_at)
-
-
 def compare_all(title, job, steps, rounds, methods):
     job.by_hand()  # The first compilation pays for starting the compiler.
+    due = is_reading_due(jnp.arange(3000))
     cases = {"hand-written multiplier": job.by_hand(), "control": job.by_hand()}
     cases |= {name: job.method(name) for name in methods}
-    cases["value_and_grad"] = job.in_one_call(alx.at_most(0.05, method=Reads(0.0)))
-    cases["value_and_grad, reading"] = job.in_one_call(alx.at_most(0.05, method=Reads(1.0)))
+    cases["value_and_grad"] = job.in_one_call(int(np.argmin(due)))
+    cases["value_and_grad, reading"] = job.in_one_call(0)
     pairs = [(name, "hand-written multiplier") for name in list(cases)[1:]]
     *_, plain, reading = compare(f"{title}, {job.size:,} parameters", cases, pairs, steps, rounds)
-    count = readings_in(3000)
+    count = int(due.sum())
     print(f"value_and_grad over 3,000 steps, {count} with a reading: {plain + (reading - plain) * count / 3000:.3f}×")
 
 
 def small():
     compare_all("MLP, batch 256", Job(MLP(160), (256, 96)), 50, 60, ("auto", "rectified", "phr", "lagrangian", "pid"))
+
+
+def compilation():
+    """A step so small that the constraint is nearly all of it. JAX's caches are emptied before each one."""
+    job = Job(MLP(8), (16, 4))
+    makers = {"hand-written multiplier": job.by_hand, "value_and_grad": lambda: job.in_one_call(0)}
+    makers |= {name: lambda name=name: job.method(name) for name in ("auto", "pid")}
+    times = {name: [] for name in makers}
+    for _ in range(3):
+        for name, make in makers.items():
+            jax.clear_caches()
+            times[name].append(make().compile_time)
+    print("\nTracing and compiling a tiny step\n| Case | Seconds | Against a hand-written multiplier |")
+    for name, seconds in times.items():
+        print(f"| {name} | {min(seconds):.2f} | {min(seconds) / min(times['hand-written multiplier']):.1f}× |")
 
 
 def named():
@@ -200,4 +206,4 @@ def cooper():
 
 
 if __name__ == "__main__":
-    timing.main(__doc__, small, named, large, growth, indexed, cooper)
+    timing.main(__doc__, small, compilation, named, large, growth, indexed, cooper)

@@ -16,6 +16,12 @@ def pin_to_one_core():
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 
+def clock():
+    """Seconds. On one pinned CPU core it is the process's own time, which other programs do not disturb."""
+    is_pinned = jax.default_backend() == "cpu" and len(os.sched_getaffinity(0)) == 1
+    return time.process_time() if is_pinned else time.perf_counter()
+
+
 def hardware():
     device = jax.devices()[0]
     if device.platform != "cpu":
@@ -31,9 +37,9 @@ class Case:
     def __init__(self, step, state, batch):
         self.state, self.batch = jax.tree.map(jax.numpy.array, (state, batch))
         self.step = jax.jit(step, donate_argnums=0)
-        start = time.perf_counter()
+        start = clock()
         memory = self.step.lower(self.state, self.batch).compile().memory_analysis()
-        self.compile_time = time.perf_counter() - start
+        self.compile_time = clock() - start
         self.peak_memory = memory.argument_size_in_bytes + memory.temp_size_in_bytes
         self.peak_memory += memory.output_size_in_bytes - memory.alias_size_in_bytes
 
@@ -50,9 +56,9 @@ def interleave(cases, steps, rounds):
         case.run(steps)
     for _ in range(rounds):
         for name in random.permutation(list(cases)):
-            start = time.perf_counter()
+            start = clock()
             cases[name].run(steps)
-            times[name].append((time.perf_counter() - start) / steps)
+            times[name].append((clock() - start) / steps)
     return {name: np.array(seconds) for name, seconds in times.items()}
 
 

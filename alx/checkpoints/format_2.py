@@ -28,7 +28,7 @@ HISTORY = "latest change roughness level mean wander spread jump price best"
 
 def _record(**fields: Any) -> Any:
     """A pytree that keeps its fields in this order, which is the order in which they were packed."""
-    return namedtuple("Record", fields)(**fields)  # type: ignore[misc, call-arg]
+    return namedtuple("Record", fields)(**fields)
 
 
 def _uses_auto(like: DualState) -> bool:

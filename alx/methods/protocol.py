@@ -34,8 +34,8 @@ class Feedback(NamedTuple):
     floor: Array
     ceiling: Array
     equality: bool
-    observations: Array | int = 1
-    shared: PyTree = None
+    observations: Array
+    shared: PyTree
 
     def clip(self, multiplier: Array) -> Array:
         """The nearest allowed multiplier."""

@@ -93,7 +93,7 @@ def after_reading(part: DualState, index: Array) -> Array:
 
     A state's numbers are always finite, so the result equals `index`.
     """
-    read = part.rows._replace(history=None)
+    read = part.rows.multiplier, part.memory, part.window
     was_read = all_finite([leaf.astype(float) for leaf in jax.tree.leaves(read)])
     return jnp.where(was_read, index, jnp.iinfo(index.dtype).max)
 

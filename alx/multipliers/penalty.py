@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.tree_util import PyTreeDef
 
 from alx._numerics import greatest, ratio
 from alx._replicas import AxisName
@@ -72,7 +71,7 @@ def pressure(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = N
     return structure.unflatten([term.pressure for term in terms])
 
 
-def terms_of(state: PyTree, constraint_value: PyTree, axis_name: AxisName) -> tuple[list[Terms], PyTreeDef]:
+def terms_of(state: PyTree, constraint_value: PyTree, axis_name: AxisName) -> tuple[list[Terms], Any]:
     """Each state's terms, and the structure of the pytree of states."""
     entries, structure = pair_up(state, constraint_value, "constraint_value")
     for name, _, given in entries:

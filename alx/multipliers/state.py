@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import DictKey, PyTreeDef
+from jax.tree_util import DictKey
 from jax.typing import ArrayLike
 
 from alx import _checks, _trees
@@ -256,8 +256,9 @@ def with_multiplier(state: DualState, multiplier: Array) -> DualState:
     return with_rows(state, multiplier=multiplier, memory=memory)
 
 
-def pair_up(duals: PyTree, values: PyTree, argument: str) -> tuple[list[tuple[str, DualState, Any]], PyTreeDef]:
+def pair_up(duals: PyTree, values: PyTree, argument: str) -> tuple[list[tuple[str, DualState, Any]], Any]:
     """For each state in `duals`: a name for errors, the state, and its entry of `values`. Also the tree's structure."""
+    structure: Any
     states, structure = jax.tree.flatten_with_path(duals, is_leaf=lambda node: isinstance(node, DualState))
     for _, state in states:
         if not isinstance(state, DualState):

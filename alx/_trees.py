@@ -1,13 +1,14 @@
 """Pytree helpers that Optax does not have."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import optax
+from jax import Array, lax
 
-NO_OVERFLOW = 2.0**-40  # Scaled by this, a trillion finite numbers have a finite sum.
 T = TypeVar("T")
 PyTree = Any
 
@@ -17,12 +18,9 @@ def is_inexact(leaf: Any) -> bool:
 
 
 def all_finite(tree: PyTree) -> Array:
-    """Whether every number is finite. It checks their sum, as a CPU adds floats much faster than it reduces bools."""
-    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
-    reals = [part for leaf in leaves for part in ((leaf.real, leaf.imag) if jnp.iscomplexobj(leaf) else (leaf,))]
-    wide = jnp.result_type(float)
-    total = sum((jnp.sum(part.astype(wide) * NO_OVERFLOW) for part in reals), jnp.zeros((), wide))
-    return jnp.isfinite(total)
+    """Whether every number is finite. It checks their norm, which on a CPU is much faster than checking each one."""
+    leaves = [jnp.asarray(x, complex if jnp.iscomplexobj(x) else float) for x in jax.tree.leaves(tree) if is_inexact(x)]
+    return jnp.isfinite(optax.tree.norm(optax.tree.scale(2.0**-80, leaves)))  # The scale keeps the squares finite.
 
 
 def select(condition: Array, new: T, old: T) -> T:
@@ -42,22 +40,23 @@ def mapped(function: Callable[..., T], over: Array) -> Callable[..., T]:
     return function
 
 
-def map_alike(function: Callable[..., T], calls: Sequence[tuple[PyTree, ...]]) -> list[T]:
-    """`[function(*call) for call in calls]`, with one vmapped call for all that share structure and shapes."""
+def map_alike(function: Callable[..., T], calls: dict[int, tuple[PyTree, ...]]) -> dict[int, T]:
+    """`function(*call)` for each call. Calls of one structure and shape run in one loop, which is compiled once."""
     groups: dict[Any, list[int]] = {}
-    for position, call in enumerate(calls):
+    for key, call in calls.items():
         leaves, structure = jax.tree.flatten(call)
-        groups.setdefault((structure, *map(jnp.shape, leaves)), []).append(position)
-    results: dict[int, T] = {}
-    for first, *rest in groups.values():
-        if not rest:
-            results[first] = function(*calls[first])
-            continue
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(calls[i] for i in (first, *rest)))
-        leaves, structure = jax.tree.flatten(jax.vmap(function)(*stacked))
-        members = zip(*map(jnp.unstack, leaves), strict=True)
-        results |= zip((first, *rest), (jax.tree.unflatten(structure, m) for m in members), strict=True)
-    return [results[position] for position in range(len(calls))]
+        groups.setdefault((structure, *map(jnp.shape, leaves)), []).append(key)
+    results = {keys[0]: function(*calls[keys[0]]) for keys in groups.values() if len(keys) == 1}
+    for keys in (keys for keys in groups.values() if len(keys) > 1):
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(calls[key] for key in keys))
+        results |= zip(keys, _map_and_unstack(function, stacked), strict=True)
+    return results
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _map_and_unstack(function: Callable[..., T], stacked: tuple[PyTree, ...]) -> list[T]:
+    leaves, structure = jax.tree.flatten(lax.map(lambda call: function(*call), stacked))
+    return [jax.tree.unflatten(structure, member) for member in zip(*map(jnp.unstack, leaves), strict=True)]
 
 
 def nodes(tree: PyTree, kind: type[T] | tuple[type[T], ...]) -> list[tuple[tuple[Any, ...], T]]:

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from alx._numerics import greatest, ratio
 from alx._replicas import AxisName
-from alx._trees import PyTree, all_finite, map_alike, select
+from alx._trees import PyTree, all_finite, select
 from alx.measurement import pooling
 from alx.measurement.measurement import Measurement, checked
 from alx.methods.protocol import Samples
@@ -79,7 +79,7 @@ def terms_of(state: PyTree, constraint_value: PyTree, axis_name: AxisName) -> tu
             raise TypeError(f"{name} is a bool, which has no gradient. Pass the value itself, not a comparison.")
     measured = [checked_for(dual, name, given, dual.shape) for name, dual, given in entries]
     measured, _ = pooling.over_replicas(measured, None, axis_name)
-    results = map_alike(_terms, [(dual, m) for (_, dual, _), m in zip(entries, measured, strict=True)])
+    results = [_terms(dual, m) for (_, dual, _), m in zip(entries, measured, strict=True)]
     # A plain value gets a plain violation back, and a Measurement gets a Measurement.
     return [
         terms if isinstance(given, Measurement) else terms._replace(violation=terms.violation.value)

@@ -128,12 +128,17 @@ def observe_batch(
         examples = max(own, fallback_cadence) if update_examples is None else update_examples
         return cadence_of(examples, world_size, axis_name)
 
-    calls = [
-        (dual, None if v is None else pooled.pop(0), reading, batch, cadence(dual.method.update_examples), counts)
-        for (_, dual, v), reading in zip(entries, readings, strict=True)
-    ]
-    results = map_alike(_observe, calls)
-    return structure.unflatten([state for state, _ in results]), structure.unflatten([flag for _, flag in results])
+    results, calls = {}, {}
+    for i, ((_, dual, v), reading) in enumerate(zip(entries, readings, strict=True)):
+        seen = None if v is None else pooled.pop(0)
+        call = dual, seen, reading, batch, cadence(dual.method.update_examples), counts
+        if seen is not None and seen.index is not None:  # `map_alike` stacks states, which would copy every row.
+            results[i] = _observe(*call)
+        else:
+            calls[i] = call
+    results |= map_alike(_observe, calls)
+    states, updated = ([results[i][part] for i in range(len(entries))] for part in (0, 1))
+    return structure.unflatten(states), structure.unflatten(updated)
 
 
 @jax.jit

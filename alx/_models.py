@@ -1,7 +1,4 @@
-"""Flax NNX and Equinox models as `params`: split into arrays that JAX can transform, and merged again.
-
-Neither library is imported here. A model of theirs can exist only if the caller has imported the library.
-"""
+"""Flax NNX and Equinox models as `params`: split into arrays that JAX can transform, and merged again."""
 
 import sys
 from collections.abc import Callable
@@ -9,87 +6,75 @@ from typing import Any, NamedTuple
 
 import jax
 
-from alx._trees import PyTree, edit_nodes, nodes
+from alx._trees import PyTree, edit_nodes, name_of, nodes
+
+NNX, EQUINOX = "flax.nnx", "equinox"
 
 
 class Parts(NamedTuple):
-    """What `split` returns. `merge(trainable, state)` builds a new model, which shares no variable with the old one."""
+    """What `split` returns. `merge(trainable, state)` builds a new model that shares no variable with the old one."""
 
     trainable: PyTree  # What the library's own gradient function differentiates. The gradient has this structure.
     state: PyTree  # The other arrays, such as BatchNorm's statistics and Dropout's random stream.
     merge: Callable[[PyTree, PyTree], PyTree]
 
 
-def _nnx_type() -> Any:
-    return getattr(sys.modules.get("flax.nnx"), "Pytree", ())
-
-
-def _equinox_type() -> Any:
-    return getattr(sys.modules.get("equinox"), "Module", ())
-
-
-def split(params: PyTree) -> Parts:
-    """Split a model, or a pytree that holds models. Every leaf outside a model is trainable."""
-    members, structure = jax.tree.flatten(params, is_leaf=lambda node: isinstance(node, (_nnx_type(), _equinox_type())))
-    parts = [_split_one(member) for member in members]
-    merges = [part.merge for part in parts]
+def split(tree: PyTree) -> Parts:
+    """Split a model, or a pytree that holds models. All that is outside a model is trainable."""
+    members, structure = _members(tree)
+    trainables, states, merges = zip(*map(_split_member, members), strict=True)
 
     def merge(trainable: PyTree, state: PyTree) -> PyTree:
-        pieces = zip(merges, structure.flatten_up_to(trainable), state, strict=True)
-        return structure.unflatten([merge_one(*arrays) for merge_one, *arrays in pieces])
+        arrays = zip(merges, structure.flatten_up_to(trainable), state, strict=True)
+        return structure.unflatten([merge_member(*parts) for merge_member, *parts in arrays])
 
-    return Parts(structure.unflatten([part.trainable for part in parts]), [part.state for part in parts], merge)
+    return Parts(structure.unflatten(trainables), states, merge)
 
 
-def _split_one(node: Any) -> Parts:
-    if isinstance(node, _nnx_type()):
-        nnx = sys.modules["flax.nnx"]
-        graph, trainable, state = nnx.split(node, nnx.Param, ...)
+def update(tree: PyTree, state: PyTree) -> None:
+    """Write the state of a copy back into the NNX objects of `tree`, as NNX's own transformations do."""
+    for member, variables in zip(_members(tree)[0], state, strict=True):
+        if isinstance(member, _class(NNX, "Pytree")):
+            sys.modules[NNX].update(member, variables)
+
+
+def for_inference(tree: PyTree) -> PyTree:
+    """`tree` with Dropout off, and with BatchNorm using its stored statistics. NNX models are changed in place."""
+
+    def switch(path: tuple[Any, ...], leaf: Any) -> Any:  # `eqx.nn.inference_mode` fails on a filtered model.
+        return True if name_of(path[-1:]) == "inference" else leaf
+
+    for _, model in nodes(tree, _class(NNX, "Module")):
+        model.eval()
+    return edit_nodes(tree, _class(EQUINOX, "Module"), lambda model: jax.tree.map_with_path(switch, model))
+
+
+def _class(library: str, name: str) -> Any:
+    """Neither library is imported here: a model can exist only if the caller has imported it. () matches nothing."""
+    return getattr(sys.modules.get(library), name, ())
+
+
+def _members(tree: PyTree) -> tuple[list[Any], Any]:
+    """The models in `tree` and the largest subtrees that hold none, and the structure above them."""
+    kinds = _class(NNX, "Pytree"), _class(EQUINOX, "Module")
+    variables = [variable for _, model in nodes(tree, kinds[0]) for variable in _variables(model)]
+    if len(set(variables)) < len(variables):
+        raise ValueError("Two of the NNX objects given share a variable. Put them into one nnx.Module, and pass that.")
+    return jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, kinds) or not nodes(node, kinds))
+
+
+def _variables(model: Any) -> set[int]:
+    return {id(node) for _, node in sys.modules[NNX].iter_graph(model) if isinstance(node, _class(NNX, "Variable"))}
+
+
+def _split_member(member: Any) -> Parts:
+    if isinstance(member, _class(NNX, "Pytree")):
+        nnx = sys.modules[NNX]
+        graph, trainable, state = nnx.split(member, nnx.Param, ...)
         return Parts(trainable, state, lambda *arrays: nnx.merge(graph, *arrays, copy=True))
-    if isinstance(node, _equinox_type()):
-        equinox = sys.modules["equinox"]
-        trainable, rest = equinox.partition(node, equinox.is_inexact_array)
+    if isinstance(member, _class(EQUINOX, "Module")):
+        equinox = sys.modules[EQUINOX]
+        trainable, rest = equinox.partition(member, equinox.is_inexact_array)
         state, static = equinox.partition(rest, equinox.is_array)
         return Parts(trainable, state, lambda *arrays: equinox.combine(*arrays, static))
-    return Parts(node, None, lambda trainable, _: trainable)
-
-
-def for_inference(params: PyTree) -> PyTree:
-    """A copy in which Dropout is off and BatchNorm uses its stored statistics."""
-    params = copy(params)
-    for _, model in nodes(params, getattr(sys.modules.get("flax.nnx"), "Module", ())):
-        model.eval()
-    return edit_nodes(params, _equinox_type(), lambda model: sys.modules["equinox"].nn.inference_mode(model))
-
-
-def copy(tree: PyTree) -> PyTree:
-    """`tree` with its NNX objects copied, so that a function that JAX is tracing may change their variables."""
-
-    def copy_one(node: Any) -> Any:
-        trainable, state, merge = _split_one(node)
-        return merge(trainable, state)
-
-    return edit_nodes(tree, _nnx_type(), copy_one) if _nnx_objects(tree) else tree
-
-
-def mutable_state(tree: PyTree) -> list[PyTree]:
-    """The variables that a call may have changed, for each NNX object in `tree`."""
-    return [_split_one(node).state for node in _nnx_objects(tree)]
-
-
-def update(tree: PyTree, states: list[PyTree]) -> None:
-    """Write the `mutable_state` of a copy back into the NNX objects of `tree`, as NNX's own transformations do."""
-    for node, state in zip(_nnx_objects(tree), states, strict=True):
-        sys.modules["flax.nnx"].update(node, state)
-
-
-def _nnx_objects(tree: PyTree) -> list[Any]:
-    found = [node for _, node in nodes(tree, _nnx_type())] if _nnx_type() else []
-    if len(found) > 1:
-        nnx = sys.modules["flax.nnx"]
-        variables = [id(x) for node in found for _, x in nnx.iter_graph(node) if isinstance(x, nnx.Variable)]
-        if len(set(variables)) < len(variables):
-            raise ValueError(
-                "Two of the NNX objects given share a variable. Put them into one nnx.Module, and pass that."
-            )
-    return found
+    return Parts(member, None, lambda trainable, _: trainable)

@@ -36,7 +36,7 @@ def plot(history: Mapping[str, Any] | Sequence[Mapping[str, Any]] | Fit | Fronti
     figure = pyplot.figure(figsize=(5, 3.5), layout="constrained")
     pyplot.close(figure)  # The caller owns it, and a notebook shows it once.
     if isinstance(history, Frontier):
-        _draw_frontier(figure.add_subplot(xlabel=f"bound on {history.name}", ylabel="training loss"), history)
+        _draw_frontier(figure.add_subplot(xlabel=f"bound on {history.name}", ylabel="loss"), history)
         return figure
     if isinstance(history, Fit):
         history = history.history

@@ -16,7 +16,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from alx import _checks, _replicas, _trees
+from alx import _checks, _models, _replicas, _trees
 from alx._numerics import ratio
 from alx._replicas import AxisName
 from alx._trees import PyTree, is_inexact, select
@@ -55,6 +55,9 @@ def value_and_grad(terms: Callable[..., Any], has_aux: bool = False, axis_name: 
     `observe` a comparison of them (see `read_gradients`). That is about 55 times in the first 3,000 steps, and once
     in 200 after.
 
+    `params` may be a Flax NNX or Equinox model. The gradient is then that of `nnx.value_and_grad` or
+    `eqx.filter_value_and_grad`, and NNX objects among the arguments are updated in place, as NNX does.
+
     Args:
         terms: `terms(params, *args, **kwargs)` returns the loss and what `penalty` takes. The loss may be a
             `Measurement` with a surrogate, as in a policy gradient. Its side effects happen once a step.
@@ -89,17 +92,21 @@ def value_and_grad(terms: Callable[..., Any], has_aux: bool = False, axis_name: 
         loss_scale: ArrayLike | None = None,
         **kwargs: Any,
     ) -> tuple[Any, PyTree, Duals]:
-        def evaluate(params: PyTree) -> tuple[Array, PyTree, Any]:
-            loss, values, *aux = _returned(terms(params, *args, **kwargs), has_aux)
-            return _pooled_loss(loss, axis_name), values, aux
+        (trainable, *others), model_state, merge = _models.split((params, args, kwargs))
 
-        found = differentiate(evaluate, params, duals, axis_name, loss_scale=loss_scale)
+        def evaluate(trainable: PyTree) -> tuple[Array, PyTree, Any]:
+            model, args, kwargs = merge((trainable, *others), model_state)
+            loss, values, *aux = _returned(terms(model, *args, **kwargs), has_aux)
+            return _pooled_loss(loss, axis_name), values, (_models.split((model, args, kwargs)).state, *aux)
+
+        found = differentiate(evaluate, trainable, duals, axis_name, loss_scale=loss_scale)
+        _models.update((params, args, kwargs), found.aux[0])
         batch = Batch.of(num_examples, False if force is None else force, found.loss)
         cadence = update_examples, world_size, axis_name
         duals, _ = observe_batch(
             duals, found.violations, batch, found.readings, *cadence, fallback_cadence=1 if force is None else 0
         )
-        return (found.loss, *found.aux) if has_aux else found.loss, found.grads, duals
+        return (found.loss, found.aux[1]) if has_aux else found.loss, found.grads, duals
 
     return step
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from alx import _checks
+from alx import _checks, _models
 from alx._trees import PyTree, nodes
 from alx.diagnostics import rule
 from alx.diagnostics.reporting import Report, Restoration, report
@@ -47,7 +47,7 @@ def finish(
     bounds cannot be reached, the model is returned as it was given, and the report says why.
 
     Args:
-        params: Any pytree of arrays.
+        params: A pytree of arrays, or a Flax NNX or Equinox model, which is measured in its inference mode.
         terms: `terms(params)` returns `(loss, values)` on all the data, as for `value_and_grad`. It is compiled. If it
             returns the values alone, the move is the shortest one, whatever that does to the loss.
         duals: The constraints, or the state of `constrained`. They are not changed.
@@ -77,7 +77,12 @@ def finish(
     if not callable(terms):
         raise TypeError(f"terms must be a function of params, but got a {type(terms).__name__}.")
     log = progress if callable(progress) else lambda line: progress and print(line, file=sys.stderr, flush=True)
-    states, problem = named_states(duals), Problem(params, terms, duals, confidence, mask, batches)
+    trainable, model_state, merge = _models.split(params)
+
+    def terms_at(trainable: PyTree, *batch: PyTree) -> PyTree:
+        return terms(_models.for_inference(merge(trainable, model_state)), *batch)
+
+    states, problem = named_states(duals), Problem(trainable, terms_at, duals, confidence, mask, batches)
     with np.errstate(all="ignore"):  # A trial step may overflow. The search rejects whatever is not finite.
         origin = problem.at(problem.start)
         if len(problem.batches) > 1:
@@ -92,7 +97,7 @@ def finish(
     restoration = Restoration(origin.loss, point.loss, point is not origin, formats, excess, conflicts, problem.passes)
     findings = result.findings if reached or result.feasible else (*result.findings, *_failure(restoration, confidence))
     result = dataclasses.replace(result, findings=findings, restoration=restoration)
-    return params if point is origin else problem.params(point.x), result
+    return params if point is origin else merge(problem.params(point.x), model_state), result
 
 
 def _duals(given: PyTree) -> PyTree:

@@ -1,27 +1,29 @@
-"""`fit`: train with `value_and_grad`, `finish`, and report."""
+"""`fit`: train with `value_and_grad`, then `finish`, and keep the best of the tries."""
 
+import inspect
 import math
+import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 from tqdm import tqdm
 
 from alx import _models
 from alx._trees import PyTree, edit_nodes, is_inexact, nodes
 from alx.diagnostics.reporting import Report, report
-from alx.diagnostics.rule import alpha_of, named_states
-from alx.measurement.measurement import checked
-from alx.methods import auto
-from alx.methods.auto import Auto
+from alx.diagnostics.rule import alpha_of
+from alx.methods.auto import Auto, auto
 from alx.multipliers.state import DualState
-from alx.training.data import Data, as_arrays, count, pieces
 from alx.training.finish import finish
-from alx.training.loop import DIVERGED, INTERRUPTED, History, Loop
+from alx.training.loop import History, Loop, as_arrays, count, states_of, with_plain_loss
+
+SAMPLES = 32  # The batches on which a model is finished and judged, when they are drawn at random.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,24 +33,25 @@ class Fit:
     Attributes:
         params: The trained and finished model.
         duals: The constraints, with the multipliers at which training ended.
+        opt_state: The optimizer's last state.
         report: The `Report` on `params`: about new data if `held_out` was given, and else about the training data.
         history: The "step", the mean "loss" since the last entry, and `metrics`, every 1 to 10 steps. `plot` draws it.
-        loss: The loss of `params` on all the training data; NaN if the run stopped early.
-        setting: The arguments of `methods.auto` that won among the `tries`; empty for those that were given.
-        stopped: "diverged" or "interrupted" if the run stopped early, in which case `params` is not finished; else "".
+        loss: The loss on the data of the report. For a model that is not finished, the mean over its last steps.
+        setting: The arguments of `methods.auto` that won among the `tries`. It is empty if the first try won.
+        stopped: "diverged" or "interrupted" if the run stopped early, and otherwise "".
     """
 
     params: PyTree
     duals: PyTree
+    opt_state: optax.OptState
     report: Report
     history: History
-    loss: float = np.nan
-    setting: dict[str, float] = field(default_factory=dict)
-    stopped: str = ""
+    loss: float
+    setting: dict[str, float]
+    stopped: str
 
     def __repr__(self) -> str:
-        setting = ", ".join(f"{name}={value:g}" for name, value in self.setting.items())
-        return f"Training loss {self.loss:.5g}{f', best with method=auto({setting})' if setting else ''}\n{self.report}"
+        return f"Loss {self.loss:.5g}{f', with auto(**{self.setting})' if self.setting else ''}\n{self.report}"
 
 
 def fit(
@@ -93,110 +96,110 @@ def fit(
         >>> print(f"{result.params:.2f} {result.loss:.1f} {result.report.feasible}")
         1.00 4.0 True
     """
-    loop = Loop(Data(terms, data, steps, batch_size, key), params, optimizer)
-    return Trainer(loop, tries, held_out, confidence, progress).fit(duals)
+    loop = Loop(terms, params, optimizer, steps, data, batch_size, key)
+    return fit_with(loop, duals, tries, held_out, confidence, progress)
 
 
-class Trainer:
-    """All of `fit` but the constraints, so that `frontier` can use one compiled loop for several sets of them."""
+def fit_with(loop: Loop, duals: PyTree, tries: int, held_out: PyTree, confidence: float | None, progress: bool) -> Fit:
+    """`fit`, with a loop that `frontier` can use again for other bounds."""
+    held_out, settings, results = as_arrays("held_out", held_out), _settings(loop, duals, tries), []
+    if (held_out is None) != (confidence is None):
+        raise ValueError("A claim about new data needs both held_out and a confidence, such as confidence=0.95.")
+    if confidence is not None:
+        alpha_of(duals, confidence)  # This refuses a bad confidence before the run, not after it.
+    with tqdm(total=tries * loop.steps, unit="step", disable=not progress) as bar:
+        for setting in settings:
+            run, history, stopped = loop.train(_with_setting(duals, setting), bar)
+            model, loss = loop.parts.merge(*run[:2]), float(np.mean(history.get("loss", [np.nan])[-10:]))
+            result = Fit(model, run.duals, run.opt_state, Report({}, ()), history, loss, setting, stopped)
+            results.append(_finish(loop, result, loop.arrays, None))
+            if results[-1].stopped == "interrupted":
+                break
+    best = min(results, key=_rank)
+    best = replace(best, stopped="interrupted") if results[-1].stopped == "interrupted" else best
+    # The try is chosen without the held-out rows, so the claim needs no correction for that choice.
+    return best if held_out is None else _finish(loop, best, held_out, confidence)
 
-    def __init__(self, loop: Loop, tries: int, held_out: PyTree, confidence: float | None, progress: bool) -> None:
-        if (held_out is None) != (confidence is None):
-            raise ValueError("A claim about new data needs both held_out and a confidence, such as confidence=0.95.")
-        self.loop, self.data, self.confidence, self.progress = loop, loop.data, confidence, progress
-        self.tries = count("tries", tries)
-        self.held_out = None if held_out is None else as_arrays("held_out", held_out)
-        self.loss_on = jax.jit(self._loss_on)
 
-    def fit(self, duals: PyTree) -> Fit:
-        if self.confidence is not None:
-            alpha_of(duals, self.confidence)  # This refuses a bad confidence before the run, not after it.
-        settings, results = self._settings(duals), []
-        with tqdm(total=self.tries * self.loop.steps, unit="step", disable=not self.progress) as bar:
-            for setting in settings:
-                results.append(result := self._try(duals, setting, bar))
-                if result.stopped == INTERRUPTED:
-                    return self._stop(_best(results[:-1]), INTERRUPTED) if results[:-1] else result
-        best = _best(results)
-        if self.held_out is None or best.stopped:
-            return best
-        # The try was chosen without the held-out rows, so the claim needs no correction for that choice.
-        return self._finish(best, self.data.on_rows, pieces(self.held_out, self.loop.rows_at_once), self.confidence)
+def _settings(loop: Loop, duals: PyTree, tries: int) -> list[dict[str, float]]:
+    windows = [dual.method.update_examples for _, dual in nodes(duals, DualState) if isinstance(dual.method, Auto)]
+    if count("tries", tries) > 3 or (tries > 1 and (loop.searches or not windows)):
+        raise ValueError("tries runs up to 3 settings of methods.auto. With a line search or another method, use 1.")
+    updates = loop.steps // math.ceil(max([1, *windows]) / loop.batch_size)
+    return [{}, {"gain": 0.3, "approach_steps": max(updates // 2, 1)}, {"gain": 3.0}][:tries]
 
-    def _settings(self, duals: PyTree) -> list[dict[str, float]]:
-        windows = [dual.method.update_examples for _, dual in nodes(duals, DualState) if isinstance(dual.method, Auto)]
-        if self.tries > 3 or (self.tries > 1 and (self.loop.searches or not windows)):
-            raise ValueError("tries runs up to 3 settings of methods.auto. With a line search or another rule, use 1.")
-        updates = self.loop.steps // math.ceil(max([1, *windows]) / self.data.batch_size)
-        return [{}, {"gain": 0.3, "approach_steps": max(updates // 2, 1)}, {"gain": 3.0}][: self.tries]
 
-    def _try(self, duals: PyTree, setting: dict[str, float], bar: tqdm) -> Fit:
-        run, history, stopped = self.loop.train(edit_nodes(duals, DualState, lambda d: _with(d, setting)), bar)
-        model = self.loop.parts.merge(run.trainable, run.model_state)
-        result = Fit(model, run.duals, Report({}, ()), history, setting=setting)
-        if stopped:
-            return self._stop(result, stopped, _why_diverged(history, self.data) if stopped == DIVERGED else "")
-        return self._finish(result, *self.data.final(self.loop.rows_at_once), None)
+def _with_setting(duals: PyTree, setting: dict[str, float]) -> PyTree:
+    return edit_nodes(duals, Auto, lambda rule: rule.replace(**{x: getattr(auto(**setting), x) for x in setting}))
 
-    def _finish(self, result: Fit, terms: Callable[..., Any], batches: list[PyTree], confidence: float | None) -> Fit:
-        """`finish` on the batches, and the loss on the training data. No error here may lose the trained model."""
+
+def _rank(result: Fit) -> tuple[bool, int, float, float]:
+    """Runs that ended come first, then feasible ones, then those nearest their bounds, and then the least loss."""
+    excess = result.report.restoration.excess.values() if result.report.restoration else ()
+    standing = [True, None, False].index(result.report.feasible)
+    return bool(result.stopped), standing, max(excess, default=0) if standing else 0, result.loss
+
+
+def _finish(loop: Loop, result: Fit, arrays: PyTree, confidence: float | None) -> Fit:
+    """`finish` on `arrays`, or on fresh samples if there are none. Nothing here may lose the trained model."""
+
+    def terms(model: PyTree, batch: PyTree) -> tuple[Array, PyTree]:
+        model, number = _retract(loop, result, model)[0], batch[0] if arrays is None else loop.steps
+        if loop.draw and arrays is None:  # Each model draws from the same key, so that a rollout follows the model.
+            batch = lax.stop_gradient(loop.draw(model, loop.keys(number)[0], jnp.int32(loop.steps - 1)))
+        return with_plain_loss(*loop.call(model, batch, number, train=False))
+
+    why = _why_diverged(loop, result.history) if result.stopped == "diverged" else "the run was interrupted."
+    if not result.stopped and jax.tree.leaves(result.duals):
         try:
-            try:
-                trainable, state, _ = _models.split(result.params)
-                values = lambda p, b: terms(_models.for_inference(self.loop.parts.merge(p, state)), b)[1]  # noqa: E731
-                trainable, verdict = finish(
-                    trainable, values, result.duals, confidence, batches=batches, progress=False
-                )
-                result = replace(result, params=self.loop.parts.merge(trainable, state), report=verdict)
-            except (TypeError, ValueError) as error:
-                result = self._stop(result, "", f"finish refused it: {error}")
-            arrays, batches = _models.split(result.params)[:2], self.data.final(self.loop.rows_at_once)[1]
-            losses, weights = np.array([self.loss_on(*arrays, batch) for batch in batches], float).T
-            return replace(result, loss=float(np.average(losses, weights=weights)))
+            batches = _batches(loop, arrays)
+            model, verdict = finish(result.params, terms, result.duals, confidence, batches=batches, progress=False)
+            model, projections = _retract(loop, result, model)
+            verdict = _join(verdict, *map(report, projections))
+            return replace(result, params=model, report=verdict, loss=verdict.restoration.loss_after)
         except KeyboardInterrupt:
-            return self._stop(result, INTERRUPTED)
-
-    def _loss_on(self, trainable: PyTree, state: PyTree, batch: PyTree) -> tuple[Array, Array | int]:
-        terms = self.data.on_sample if self.data.arrays is None else self.data.on_rows
-        loss = checked("The loss", terms(_models.for_inference(self.loop.parts.merge(trainable, state)), batch)[0], ())
-        return loss.value, len(jax.tree.leaves(batch)[0]) if loss.weight is None else loss.weight
-
-    def _stop(self, result: Fit, stopped: str, why: str = "") -> Fit:
-        """A model that was not finished is judged by its last steps of training, which say nothing of new data."""
-        recent = report(result.duals)
-        unknown: dict[str, Any] = {"status": "unknown", "counts": {}, "reason": "It was not judged on held_out."}
-        verdicts = {name: replace(v, **unknown) if self.confidence else v for name, v in recent.constraints.items()}
-        finding = f"The model is not finished, because {why or 'the run was interrupted.'}"
-        return replace(result, report=Report(verdicts, (finding, *recent.findings)), stopped=stopped)
+            result = replace(result, stopped="interrupted")
+        except (TypeError, ValueError) as error:
+            why = f"finish refused it: {error}"
+    findings = (f"The model is not finished, because {why}",) * bool(result.stopped or jax.tree.leaves(result.duals))
+    recent = _join(Report({}, findings), *map(report, states_of(result.duals, result.opt_state)))
+    if confidence is not None:  # The last steps of training say nothing about new data.
+        unknown: Any = {"status": "unknown", "counts": {}, "reason": "It was not judged on held_out."}
+        recent = replace(recent, constraints={name: replace(v, **unknown) for name, v in recent.constraints.items()})
+    return replace(result, report=recent)
 
 
-def _with(dual: DualState, setting: dict[str, float]) -> DualState:
-    if not setting or not isinstance(rule := dual.method, Auto):
-        return dual
-    return dual.replace(
-        method=auto(**setting, update_examples=rule.update_examples, max_multiplier=rule.max_multiplier)
-    )
+def _batches(loop: Loop, arrays: PyTree) -> list[PyTree]:
+    """The arrays in pieces that fit in memory. Without arrays, the number of each sample."""
+    if arrays is None:
+        is_random = loop.draw or "key" in inspect.signature(loop.terms).parameters
+        return list(loop.steps + np.arange(SAMPLES if is_random else 1, dtype=np.int32)[:, None])
+    starts = range(0, len(jax.tree.leaves(arrays)[0]), loop.rows_at_once)
+    return [jax.tree.map(operator.itemgetter(slice(i, i + loop.rows_at_once)), arrays) for i in starts]
 
 
-def _best(results: list[Fit]) -> Fit:
-    """The feasible result with the least loss, or else the one whose violations are least beside the others'."""
-    ended = [result for result in results if np.isfinite(result.loss)] or results[:1]
-    if near := [r for r in ended if r.report.feasible] or [r for r in ended if r.report.feasible is None]:
-        return min(near, key=lambda result: result.loss)
-    violations = np.array([_violations(result) for result in ended])
-    return ended[np.argmin(np.nansum(violations / np.fmax(violations.max(0), 1e-30), axis=1))]
+def _retract(loop: Loop, result: Fit, model: PyTree) -> tuple[PyTree, list[PyTree]]:
+    """The model put back on a `projected` optimizer's constraints by a step with no gradient, and their states.
+
+    `finish` cannot see those constraints. It keeps them because it measures only models that have been put back.
+    """
+    if not states_of(None, result.opt_state):
+        return model, []
+    trainable, state, merge = _models.split(model)
+    at = lax.stop_gradient(trainable)
+    updates, opt_state = jax.jit(loop.optimizer.update)(optax.tree.zeros_like(at), loop.optimizer.init(at), at)
+    return merge(optax.apply_updates(trainable, updates), state), states_of(None, opt_state)
 
 
-def _violations(result: Fit) -> list[float]:
-    verdicts = [(dual, result.report.constraints[name]) for name, dual in named_states(result.duals).items()]
-    return [abs(np.asarray(dual.bound)[v.index] - v.value).min() * (v.status == "violated") for dual, v in verdicts]
+def _join(first: Report, *others: Report) -> Report:
+    constraints = {name: verdict for one in (first, *others) for name, verdict in one.constraints.items()}
+    return replace(first, constraints=constraints, findings=sum((one.findings for one in others), first.findings))
 
 
-def _why_diverged(history: History, data: Data) -> str:
-    losses, steps = history["loss"], history["step"]
-    last = np.argmin(np.append(np.isfinite(losses[:-1]), False))
-    cause = "Lower the learning rate or clip the gradient, and check terms for a logarithm, root or division at 0."
-    if any(is_inexact(array) and not np.isfinite(array).all() for array in jax.tree.leaves(data.arrays)):
-        cause = "The data holds NaN or infinity. Drop or fill those entries."
+def _why_diverged(loop: Loop, history: History) -> str:
+    losses, last = history["loss"], np.argmin(np.append(np.isfinite(history["loss"][:-1]), False))
+    remedy = "Lower the learning rate or clip the gradient, and check terms for a logarithm, root or division at 0."
+    if any(is_inexact(array) and not np.isfinite(array).all() for array in jax.tree.leaves(loop.arrays)):
+        remedy = "The data holds NaN or infinity. Drop or fill those entries."
     course = f", when the loss had gone from {losses[0]:.3g} to {losses[last - 1]:.3g}" if last else ""
-    return f"training diverged by step {steps[last]}{course}. An earlier, finite model is returned. {cause}"
+    return f"training diverged by step {history['step'][last]}{course}. An earlier model is returned. {remedy}"

@@ -9,9 +9,8 @@ from jax import Array
 
 from alx._trees import PyTree
 from alx.diagnostics.rule import named_states
-from alx.training.data import Data
-from alx.training.fit import Fit, Trainer
-from alx.training.loop import INTERRUPTED, Loop
+from alx.training.fit import Fit, fit_with
+from alx.training.loop import Loop
 
 
 class Frontier(tuple[Fit, ...]):
@@ -30,7 +29,7 @@ class Frontier(tuple[Fit, ...]):
 
     @property
     def losses(self) -> np.ndarray:
-        """Each model's loss on the training data."""
+        """Each result's `loss`."""
         return np.array([result.loss for result in self])
 
     @property
@@ -84,10 +83,9 @@ def frontier(
     """
     if not isinstance(duals, list | tuple) or len({tuple(named_states(one)) for one in duals}) != 1:
         raise TypeError("duals must be a list of the same constraints at different bounds, such as [at_most(1), ...].")
-    loop = Loop(Data(terms, data, steps, batch_size, key), params, optimizer)
-    trainer, results = Trainer(loop, tries, held_out, confidence, progress), []
+    loop, results = Loop(terms, params, optimizer, steps, data, batch_size, key), []
     for one in duals:
-        results.append(trainer.fit(one))
-        if results[-1].stopped == INTERRUPTED:
+        results.append(fit_with(loop, one, tries, held_out, confidence, progress))
+        if results[-1].stopped == "interrupted":
             break
     return Frontier(results)

@@ -1,5 +1,8 @@
 """alx inside the libraries that people train with."""
 
+import subprocess
+import sys
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -119,6 +122,108 @@ def test_nnx_optimizer_passes_the_rest_of_the_model_to_constrained():
     opt_state, _ = train_nnx(step, model, nnx.Optimizer(model, tx, wrt=nnx.Param))
     check(model.linear.kernel[...], model.linear.bias[...], opt_state.duals)
     assert alx.report(opt_state).feasible
+
+
+def nnx_classifier():
+    """Inputs with a mean of 10, which the model classifies only if BatchNorm has learnt that mean."""
+    from flax import nnx
+
+    rngs, x = nnx.Rngs(0), np.random.default_rng(0).normal(10, 1, (256, 2)).astype(np.float32)
+    layers = nnx.BatchNorm(2, momentum=0.9, rngs=rngs), nnx.Linear(2, 16, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
+    return nnx.Sequential(*layers, nnx.Linear(16, 1, rngs=rngs)), (x, x[:, 0] > 10.3)
+
+
+def classifier_terms(model, batch, **options):
+    logits = model(batch[0], **options)[:, 0]
+    return optax.sigmoid_binary_cross_entropy(logits, batch[1]).mean(), jax.nn.sigmoid(logits).mean()
+
+
+@needs_nnx
+def test_value_and_grad_replaces_that_of_nnx():
+    from flax import nnx
+
+    @nnx.jit
+    def by_nnx(model, optimizer, dual, rngs):
+        optimizer.update(model, nnx.grad(lambda m, rngs: classifier_terms(m, data, rngs=rngs)[0])(model, rngs))
+
+    @nnx.jit
+    def by_alx(model, optimizer, dual, rngs):
+        _, grads, dual = alx.value_and_grad(classifier_terms)(model, dual, data, rngs=rngs)
+        optimizer.update(model, grads)
+        return dual
+
+    ends = []
+    for step in (by_nnx, by_alx):
+        (model, data), rngs, dual = nnx_classifier(), nnx.Rngs(1), alx.at_most(2.0)  # The bound cannot bind.
+        optimizer = nnx.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param)
+        for _ in range(100):
+            dual = step(model, optimizer, dual, rngs)
+        assert rngs.default.count[...] == 100
+        ends.append(jax.tree.leaves(nnx.state(model, nnx.Not(nnx.RngKey))))
+    close(*ends, 1e-4)
+    model.eval()
+    assert np.mean((model(data[0])[:, 0] > 0) == data[1]) >= 0.98
+
+
+@needs_nnx
+def test_nnx_objects_that_share_a_variable_are_refused():
+    from flax import nnx
+
+    layer = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="one nnx.Module"):
+        alx.value_and_grad(lambda models: (0.0, 0.0))([nnx.Sequential(layer), layer], alx.at_most(1.0))
+
+
+@needs_nnx
+@pytest.mark.slow
+def test_nnx_model_is_judged_in_inference_mode_and_finish_moves_only_its_parameters():
+    from flax import nnx
+
+    given, data = nnx_classifier()
+    with jax.default_device(jax.devices()[0]):
+        result = alx.fit(classifier_terms, given, alx.at_most(0.9), optax.sgd(0.5), 100, data, batch_size=64)
+    assert not given.layers[0].mean[...].any() and result.params.layers[2].rngs.count[...] == 100
+    model, report = alx.finish(result.params, classifier_terms, alx.at_most(0.3), batches=[data])
+    assert report.feasible and report.restoration.moved and not model.layers[2].deterministic
+    close(*(nnx.state(one, nnx.Any(nnx.BatchStat, nnx.RngCount)) for one in (model, result.params)), 0)
+    for one, verdict in ((result.params, result.report), (model, report)):
+        one.eval()
+        close(classifier_terms(one, data)[1], verdict.constraints["constraint"].value, 1e-5)
+    assert np.mean((result.params(data[0])[:, 0] > 0) == data[1]) >= 0.95
+
+
+@pytest.mark.parametrize("filtered", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_fit_and_finish_move_only_the_float_arrays_of_an_equinox_model(filtered):
+    class Net(eqx.Module):
+        mlp: eqx.nn.MLP
+        dropout: eqx.nn.Dropout
+        columns: jax.Array
+
+        def __call__(self, row, key):
+            return self.mlp(row[self.columns]), self.dropout(row, key=key)
+
+    model = Net(eqx.nn.MLP(2, 1, 1, depth=0, key=jax.random.key(0)), eqx.nn.Dropout(0.5), jnp.array([1, 0]))
+    model, rest = eqx.partition(model, eqx.is_inexact_array if filtered else lambda _: True)
+
+    def terms(model, x, key):
+        out, dropped = jax.vmap(eqx.combine(model, rest), (0, None))(x, key)
+        return loss_of(out) + jnp.mean((dropped - x) ** 2), out.mean()  # The second term is 0 without dropout.
+
+    dual = alx.at_most(1.0, method=alx.methods.lagrangian(optax.sgd(0.001)))  # This is too slow to reach the bound.
+    with jax.default_device(jax.devices()[0]):
+        result = alx.fit(terms, model, dual, optax.sgd(0.2), 100, X)
+    linear = result.params.mlp.layers[0]
+    close(np.hstack([linear.weight[0], linear.bias]), [4, 3, 1], 0.01)
+    assert result.report.feasible and result.history["constraint/value"][-1] > 1.5
+    if not filtered:  # In a filtered model, alx cannot see the dropout's switch.
+        assert result.params.dropout == eqx.nn.Dropout(0.5) and result.params.columns.tolist() == [1, 0]
+        close(result.loss, 0.5, 0.01)
+
+
+@pytest.mark.slow
+def test_importing_alx_imports_no_model_library():
+    code = "import sys, alx; sys.exit(bool({'flax.nnx', 'equinox', 'pandas'} & set(sys.modules)))"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_equinox_with_none_leaves_and_an_integer_buffer():

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from scipy import optimize
+from scipy import optimize, stats
 
 import alx
 from tests.helpers import close
@@ -97,12 +97,14 @@ def test_several_devices_each_take_part_of_the_batch_and_give_the_answer_of_one(
 
     def run(terms, batch_size):
         dual = alx.at_most(1.0, method=ASCENT)
-        return alx.fit(terms, jnp.zeros(3), dual, optax.sgd(0.02), 200, (X, Y), batch_size=batch_size).params
+        return alx.fit(terms, jnp.zeros(3), dual, optax.sgd(0.02), 200, (X, Y), batch_size=batch_size)
 
     for function, batch_size in ((terms, 48), (regression, None)):  # The devices cannot share 203 rows equally.
         with jax.default_device(None):
             on_several = run(function, batch_size)
-        close(on_several, run(regression, batch_size), 1e-4)
+        on_one = run(regression, batch_size)
+        close(on_several.history, on_one.history, 1e-4)
+        close(on_several.params, on_one.params, 1e-3)  # The search in finish stops at about this precision.
     assert set(shards) == {(48 // jax.local_device_count(), 3)}
 
 
@@ -124,6 +126,55 @@ def test_lbfgs_solves_an_exact_problem():
     result = alx.fit(regression, jnp.zeros(3), alx.at_most(1.0), optax.lbfgs(), 100, (X, Y))
     close(result.params, ridge(1.0), 2e-3)
     assert result.report.feasible
+
+
+@pytest.mark.slow
+def test_finishing_keeps_the_constraint_of_a_projected_optimizer():
+    """Five steps leave w[0] far above its bound, so the last move decides where the model ends."""
+    optimizer = alx.projected(optax.sgd(0.1), lambda w: w.sum() - 1)
+    dual = alx.at_most(0.5, method=ASCENT)
+    result = alx.fit(lambda w: (jnp.sum((w - jnp.array([2.0, 0])) ** 2), w[0]), jnp.zeros(2), dual, optimizer, 5)
+    assert result.history["constraint/value"][-1] > 0.9 and abs(result.params.sum() - 1) < 1e-6
+    close(result.params, [0.5, 0.5], 0.01)
+    assert result.report.feasible and set(result.report.constraints) == {"constraint", "projection"}
+
+
+@pytest.mark.slow
+def test_a_projected_optimizer_needs_no_multiplier():
+    optimizer = alx.projected(optax.sgd(0.1), lambda w: w @ w - 1)
+    result = alx.fit(lambda w, batch: (regression(w, batch)[0], {}), jnp.ones(3), {}, optimizer, 200, (X, Y))
+    close((result.params, result.loss), (ridge(1.0), np.mean((X @ ridge(1.0) - Y) ** 2)), 1e-4)
+    assert result.report.feasible and not result.report.findings
+
+
+@pytest.mark.slow
+def test_a_model_that_finish_refuses_is_returned_with_the_reason_and_no_claim():
+    dual = alx.at_most(100.0, method=ASCENT)
+    result = alx.fit(regression, jnp.zeros(3), dual, optax.sgd(0.2), 99, (X, Y), held_out=(X, Y), confidence=0.9)
+    close(result.params, np.linalg.lstsq(X, Y)[0], 1e-4)
+    assert result.report.feasible is None and "alx.mean" in result.report.findings[0]
+
+
+@pytest.mark.slow
+def test_a_fair_classifier_keeps_its_claim_in_the_population():
+    """The scores are normal in each group, so the gap of a linear model on new data has a closed form."""
+    random = np.random.default_rng(1)
+
+    def sample(rows):
+        sex = pd.Series(random.choice(["female", "male"], rows))
+        x = random.normal(size=(rows, 2)) + np.outer(sex == "male", [1, 0])
+        return {"x": x, "y": pd.Series(x.sum(1) + random.normal(size=rows) > 0.5), "sex": alx.rates.categorical(sex)}
+
+    def terms(w, batch):
+        logits = batch["x"] @ w[:2] + w[2]
+        loss = optax.sigmoid_binary_cross_entropy(logits, batch["y"]).mean()
+        return loss, alx.rates.demographic_parity(logits, batch["sex"])
+
+    claim = {"batch_size": 256, "held_out": sample(20_000), "confidence": 0.99}
+    result = alx.fit(terms, jnp.zeros(3), alx.between(-0.1, 0.1), optax.adam(0.01), 1000, sample(5000), **claim)
+    w = np.asarray(result.params)
+    gap = np.diff(stats.norm.cdf(np.array([w[2], w[0] + w[2]]) / np.hypot(*w[:2]))).item()
+    assert result.report.feasible and 0.05 < gap < 0.1
 
 
 def test_a_diverging_run_stops_early_with_a_finite_model():
@@ -175,13 +226,30 @@ def test_a_frontier_has_the_known_losses_and_slopes_and_traces_its_loop_once():
     assert feasible.get_xdata().tolist() == [2, 5] and infeasible.get_xdata().tolist() == [0.5]
 
 
+@pytest.mark.slow
+def test_tries_return_the_best_of_the_three_settings_with_one_compiled_loop(caplog):
+    """Sixty steps are too few to converge, so the settings end at different losses."""
+
+    def run(method=None, **options):
+        return alx.fit(regression, jnp.ones(3), alx.at_most(1.0, method=method), optax.sgd(0.01), 60, (X, Y), **options)
+
+    with jax.log_compiles():
+        best = run(tries=3)
+    assert sum(message.startswith("Compiling") and "_chunk" in message for message in caplog.messages) == 1
+    settings = [{}, {"gain": 0.3, "approach_steps": 30}, {"gain": 3.0}]
+    alone = [run(alx.methods.auto(**setting)) for setting in settings]
+    losses = [result.loss if result.report else np.inf for result in alone]
+    assert len(set(losses)) > 1 and best.report.feasible and best.setting == settings[np.argmin(losses)]
+    close(best.params, alone[np.argmin(losses)].params)
+
+
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"data": (X, pd.Series(["a"] * len(X)))}, r"data\[1\] holds strings.*pd.factorize"),
-        ({"data": {"sex": pd.Series(["f", "m"], dtype="category")}}, r"data\[sex\] holds strings"),
-        ({"data": pd.Series([True, None], dtype="boolean")}, "missing values"),
-        ({"data": (X, Y[:5])}, r"lengths are \[203, 5\]"),
+        ({"data": (X, pd.Series(["a"] * len(X)))}, r"data\[1\] holds strings.*alx.rates.categorical"),
+        ({"data": {"sex": pd.Series(["f", "m"], dtype="category")}}, r"data\['sex'\] holds strings"),
+        ({"data": pd.Series([True, None], dtype="boolean")}, "other objects"),
+        ({"data": (X, Y[:5])}, r"one length, but has \[5, 203\]"),
         ({"data": (X, Y.tolist())}, "np.asarray"),
         ({"data": None, "batch_size": 8}, "Leave it out"),
         ({"steps": 1e3}, "steps must be a positive integer"),

@@ -73,13 +73,9 @@ def take_rows(state: DualState, index: Array | None) -> DualState:
     """The state of the given rows alone, or the whole state if `index` is None."""
     if index is None:
         return state
-
-    def take(array: Array) -> Array:
-        # Writing the rows to a new buffer stops XLA from moving this read into a kernel that runs after the write.
-        rows = array.at[index].get(mode="clip")
-        return jnp.zeros_like(rows).at[jnp.arange(len(rows))].set(rows)
-
-    return dataclasses.replace(state, rows=jax.tree.map(take, state.rows))
+    rows = jax.tree.map(lambda array: array.at[index].get(mode="clip"), state.rows)
+    # The barrier stops XLA from moving these reads into a kernel that runs after the write.
+    return dataclasses.replace(state, rows=jax.tree.map(lax.optimization_barrier, rows))
 
 
 def put_rows(state: DualState, index: Array, part: DualState) -> DualState:

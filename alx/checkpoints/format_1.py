@@ -57,7 +57,7 @@ def by_name(like: PyTree, restored: PyTree) -> Saved:
 
 
 def upgraded_dual(like: DualState, saved: Saved) -> Saved:
-    """A dual state in format 2. Format 1 did not save the kind or the method's name, so they come from the template."""
+    """The fields of format 2 that are still used. The kind and the method's name were not saved, and are `like`'s."""
     if (saved["overlap"] is not None) != (like.kind == "between"):
         raise ValueError("Of the checkpoint and the state to restore into, only one was made by between.")
     kind, bound = like.kind, jnp.asarray(saved["bound"])
@@ -81,20 +81,17 @@ def upgraded_dual(like: DualState, saved: Saved) -> Saved:
     history = {
         **{"latest": latest, "change": 0 * latest, "roughness": roughness, "level": mean, "mean": mean},
         "wander": spread / 10,  # Its mean spanned 100 observations at most, and must not pass for a longer one.
-        **{"spread": spread, "jump": 0 * spread, "price": saved["multiplier"], "best": mean, "misses": misses},
+        **{"spread": spread, "price": saved["multiplier"], "misses": misses},
     }
     zero = jnp.zeros_like(clock["steps"])
     counts = {"steps": clock["steps"], "updates": greatest("updates"), "skipped": clock["skipped"], "losses": zero}
-    unrecorded = "worst usual_worst peak usual_multiplier steady plateau greatest_multiplier usual_loss greatest_loss"
     rows = {"multiplier": multiplier, "bound": bound, "window": window, "memory": saved["memory"], "history": history}
     shared = {
         "method": saved["method"],
         "clock": {"examples": {"high": clock["examples"], "low": clock["examples_low"]}, "loss": zero}
         | {name: count.astype(jnp.int32) for name, count in counts.items()},
         "memory": None,
-        "summary": dict.fromkeys([*unrecorded.split(), "one_class"], zero)
-        | {"cumulative": {"high": zero, "low": zero}, "reach": greatest("peak")},
-        "origin": zero,
+        "summary": {"peak": zero, "cumulative": {"high": zero}, "reach": greatest("peak"), "one_class": zero},
     }
     return {"format": 2, kind: {type(like.method).__name__: {"rows": rows, "shared": shared}}}
 

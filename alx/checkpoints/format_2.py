@@ -15,11 +15,14 @@ import numpy as np
 from flax import serialization
 from jax import ShapeDtypeStruct
 
+from alx._numerics import ratio
 from alx._trees import PyTree, edit_nodes, mapped
-from alx.methods.auto import Auto, auto
+from alx.methods.auto import Auto, auto, resumed
 from alx.methods.learned import Network
-from alx.multipliers.sides import scheduled_bounds
-from alx.multipliers.state import DualState, checked_method, initial_memory
+from alx.multipliers.history import History, Summary
+from alx.multipliers.sides import present_bound, scheduled_bounds, violation_of
+from alx.multipliers.state import DualState, Shared, checked_method
+from alx.multipliers.window import Window
 
 Saved = dict[str, Any]
 
@@ -118,29 +121,35 @@ def by_name(like: PyTree, restored: PyTree) -> Saved:
 
 def upgraded(like: DualState, parts: Saved) -> Saved:
     """The rows and the shared part of format 3, from those of format 2."""
-    upgrade = mapped(lambda parts: _upgraded_one(like, parts), like.clock.steps)
-    return upgrade(jax.tree.map(jnp.asarray, parts))
+    return jax.jit(mapped(lambda parts: _upgraded_one(like, parts), like.clock.steps))(parts)
 
 
 def _upgraded_one(like: DualState, parts: Saved) -> Saved:
-    rows, shared = dict(parts["rows"]), dict(parts["shared"])
-    rows["window"] = {name: field for name, field in rows["window"].items() if name != "magnitude"}
-    del shared["origin"]
+    rows, shared = parts["rows"], parts["shared"]
+    history, summary, updates = rows["history"], shared["summary"], shared["clock"]["updates"]
+    # `spread` was the RMS of the values about their mean, which is now kept as two parts, `wander` and `noise`.
+    noise = history["spread"] * jnp.sqrt(1 - ratio(history["wander"], history["spread"]).clip(max=1) ** 2)
+    rows["history"] = {name: history.get(name, noise) for name in History._fields}
+    rows["window"] = {name: rows["window"][name] for name in Window._fields}
+    shared["summary"] = Summary(
+        summary["peak"],
+        summary["cumulative"]["high"],
+        summary["reach"],
+        jnp.zeros(()),
+        history["misses"].max(),
+        summary["one_class"],
+    )
     # Format 2 did not record whether a bound was on a schedule, so that comes from the template.
-    rank = len(like.shape) - like.clock.steps.ndim
-    shared["scheduled"] = scheduled_bounds(like.schedules, shared["clock"]["updates"], rank)
+    shared["scheduled"] = scheduled_bounds(like.schedules, updates, noise.ndim)
     if _uses_auto(like):
-        rows["memory"], settings, memory = _resumed_auto(like, rows, shared)
+        # The present rule cannot use the old one's memory. It goes on from the same λ, at its default settings.
+        violation = violation_of(
+            like.kind, present_bound(like.kind, rows["bound"], shared["scheduled"]), history["latest"]
+        )
+        rows["memory"], memory = resumed(rows["multiplier"], violation, updates, summary["reach"])
+        settings = serialization.to_state_dict(checked_method(auto()))
         if isinstance(like.method, Network):
-            shared["method"] = shared["method"] | {"size": settings | shared["method"]["size"]}
-            shared["memory"] = shared["memory"] | {"size": memory}
+            shared["method"]["size"], shared["memory"]["size"] = settings | shared["method"]["size"], memory
         else:
             shared["method"], shared["memory"] = settings | shared["method"], memory
-    return serialization.to_state_dict({"rows": rows, "shared": shared})
-
-
-def _resumed_auto(like: DualState, rows: Saved, shared: Saved) -> tuple[PyTree, Saved, PyTree]:
-    """The memories and the settings with which the present `auto` goes on from the old rule's λ."""
-    rule = checked_method(auto())
-    memory = initial_memory(like.kind, rule, rows["multiplier"])
-    return memory, serialization.to_state_dict(rule), rule.init_shared()
+    return serialization.to_state_dict({"rows": rows, "shared": {name: shared[name] for name in Shared._fields}})

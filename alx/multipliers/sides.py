@@ -108,6 +108,14 @@ def scheduled_bounds(schedules: Schedules, updates: Array, rank: int) -> tuple[A
     return tuple(None if x is None else lax.broadcast_to_rank(jnp.array(x, float), rank) for x in values)
 
 
+def present_bound(kind: Kind, stored: Array, scheduled: tuple[Array | None, ...]) -> Array:
+    """The stored bound, with the value of its schedule in place of each side that has one."""
+    for side, value in enumerate(scheduled):
+        if value is not None:
+            stored = jnp.asarray(stored).at[(..., side) if kind == "between" else ...].set(value)
+    return stored
+
+
 def _broadcast(name: str, array: Any, shape: tuple[int, ...]) -> Any:
     try:
         return (jnp if isinstance(array, jax.Array) else np).broadcast_to(array, shape)

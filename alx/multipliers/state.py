@@ -88,14 +88,7 @@ class DualState:
     @property
     def bound(self) -> Array:
         """The present bound of each element; for `between`, (low, high) on a trailing axis."""
-        if not any(self.schedules):
-            return self.rows.bound
-        stored = jnp.unstack(self.rows.bound, axis=-1) if self.kind == "between" else [self.rows.bound]
-        present = [
-            constant if scheduled is None else jnp.broadcast_to(scheduled, constant.shape)
-            for constant, scheduled in zip(stored, self.shared.scheduled, strict=True)
-        ]
-        return jnp.stack(present, -1) if self.kind == "between" else present[0]
+        return sides.present_bound(self.kind, self.rows.bound, self.shared.scheduled)
 
     @property
     def method(self) -> Method:

@@ -158,8 +158,8 @@ def test_format_1_opens_with_every_number_that_it_saved():
         window = new.window.total.high, new.window.size, new.window.typical_weight, new.window.updates
         close((new.multiplier, new.bound, new.skipped), (old["multiplier"], old["bound"], old["clock"][3]), 0)
         close(np.stack(window, -1), old["ledger"][..., [0, 2, 4, 6]], 0)
-        close(serialization.to_state_dict(new.method), old["method"], 0)
         if name != "auto":
+            close(serialization.to_state_dict(new.method), old["method"], 0)
             close(serialization.to_state_dict(new.memory), old["memory"], 0)
     close(serialization.to_state_dict(restored["best"]), saved["best"], 0)
 

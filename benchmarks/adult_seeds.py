@@ -29,8 +29,10 @@ def main():
         duals = {"gap": alx.between(-adult.BOUND * scale, adult.BOUND * scale)}
         terms, rows = functools.partial(terms_in_units, scale), []
         for seed in range(args.seeds):
-            params, last, _ = adult.train(training, duals, seed, terms)
-            params, _ = alx.finish(params, lambda *a, f=terms: f(*a)[1], last, batches=[training], progress=False)
+            params = adult.model.init(jax.random.key(seed), training.features[:1])
+            params = alx.fit(
+                terms, params, duals, adult.tx, adult.STEPS, training, batch_size=adult.BATCH, key=seed
+            ).params
             trained, held_out = (adult.terms(params, data)[1]["gap"].value for data in (training, test))
             rows.append((abs(trained), adult.accuracy(params, test), held_out))
         gap, accuracy, held_out = np.array(rows).T

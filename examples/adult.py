@@ -1,13 +1,12 @@
 """Train a Flax MLP on the Adult census data, with the gap in positive rates between the sexes at most 0.02.
 
-It runs data-parallel over the local devices. Run from the repository's root: python -m examples.adult
+Each batch is split over the local devices. Run from the repository's root: python -m examples.adult
 """
 
 import argparse
 
 import flax.linen as nn
 import jax
-import numpy as np
 import optax
 
 import alx
@@ -33,26 +32,6 @@ def terms(params, data):
     return loss, {"gap": alx.rates.demographic_parity(logits, data.male)}
 
 
-def train(data, duals, seed, terms=terms):
-    """The last parameters and duals, and the metrics of every step."""
-
-    def run(rows, data, params, duals):
-        def step(state, rows):
-            params, opt_state, duals = state
-            batch = jax.tree.map(lambda column: column[rows], data)
-            _, grads, duals = alx.value_and_grad(terms, axis_name="devices")(params, duals, batch)
-            updates, opt_state = tx.update(grads, opt_state, params)
-            return (optax.apply_updates(params, updates), opt_state, duals), alx.metrics(duals)
-
-        (params, _, duals), history = jax.lax.scan(step, (params, tx.init(params), duals), rows)
-        return params, duals, history
-
-    devices, params = jax.local_device_count(), model.init(jax.random.key(seed), data.features[:1])
-    rows = np.random.default_rng(seed).integers(len(data.label), size=(STEPS, devices, -(-BATCH // devices)))
-    replicas = jax.pmap(run, "devices", in_axes=(1, None, None, None))(rows, data, params, duals)
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[0], replicas)
-
-
 def accuracy(params, data):
     return 1 - alx.rates.error_rate(model.apply(params, data.features), data.label).value
 
@@ -63,18 +42,20 @@ def main():
     parser.add_argument("--plot", default="adult.png", help="where to save the plot")
     args = parser.parse_args()
     training, test = adult_data.load()
-    print(f"Training on {jax.local_device_count()} device(s)")
-    free, _, _ = train(training, {"gap": alx.between(-1, 1)}, args.seed)  # No gap exceeds 1.
-    print(f"Unconstrained: test accuracy {accuracy(free, test):.4f}, gap {terms(free, test)[1]['gap'].value:.4f}")
-    params, duals, history = train(training, {"gap": alx.between(-BOUND, BOUND)}, args.seed)
-    alx.plot(history | {"gap/multiplier": history["gap/price"]}).savefig(args.plot)  # λ, averaged.
-    print(f"Constrained: test accuracy {accuracy(params, test):.4f}; saved {args.plot}\n")
+    params = model.init(jax.random.key(args.seed), training.features[:1])
 
-    params, report = alx.finish(params, terms, duals, batches=[training])
-    print(f"On the training set:\n{report}\nTest accuracy {accuracy(params, test):.4f}\n")
-    # With a confidence the loss is not lowered, and the gap reads no labels. So the test labels are not fitted.
-    params, report = alx.finish(params, terms, duals, confidence=0.95, batches=[test])
-    print(f"On new data, with 95% confidence:\n{report}\nTest accuracy {accuracy(params, test):.4f}")
+    free = alx.fit(
+        terms, params, {"gap": alx.between(-1, 1)}, tx, STEPS, training, batch_size=BATCH
+    )  # No gap exceeds 1.
+    gap = terms(free.params, test)[1]["gap"].value
+    print(f"Unconstrained: test accuracy {accuracy(free.params, test):.4f}, gap {gap:.4f}\n")
+
+    # The gap reads no labels, and a claim does not lower the held-out loss. So the test labels are not fitted.
+    duals = {"gap": alx.between(-BOUND, BOUND)}
+    fair = alx.fit(terms, params, duals, tx, STEPS, training, batch_size=BATCH, held_out=test, confidence=0.95)
+    print(f"On new data, with 95% confidence:\n{fair.report}\nTest accuracy {accuracy(fair.params, test):.4f}")
+    alx.plot(fair).savefig(args.plot)
+    print(f"Saved {args.plot}")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,15 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import optimize
 
-import alx
-from examples import adult, adult_data, peak
+from examples import adult, adult_data, adult_pmap, peak
 from tests.helpers import close
 
 
 @pytest.mark.slow
-def test_adult_meets_the_bound():
+def test_adult_under_pmap_meets_the_bound():
     training, test = adult_data.load()
     assert (len(training.label), training.label.sum(), len(test.label), test.label.sum()) == (
         32561,
@@ -17,12 +17,20 @@ def test_adult_meets_the_bound():
         16281,
         3846,
     )
-    params, duals, _ = adult.train(training, {"gap": alx.between(-0.02, 0.02)}, seed=0)
-    for data, confidence in ((training, None), (test, 0.95)):
-        params, report = alx.finish(params, adult.terms, duals, confidence, batches=[data])
-        positive = np.asarray(adult.model.apply(params, data.features)) > 0
-        assert report.feasible and abs(positive[data.male].mean() - positive[~data.male].mean()) <= 0.02
-        assert adult.accuracy(params, test) >= 0.835
+    params, report = adult_pmap.train(training)
+    positive = np.asarray(adult.model.apply(params, training.features)) > 0
+    assert report.feasible and abs(positive[training.male].mean() - positive[~training.male].mean()) <= 0.02
+    assert adult.accuracy(params, test) >= 0.835
+
+
+@pytest.mark.slow
+def test_adult_meets_the_bound_on_new_data(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["adult", "--plot", str(tmp_path / "adult.png")])
+    with jax.default_device(jax.devices()[0]):
+        adult.main()
+    lines = capsys.readouterr().out.splitlines()
+    assert float(lines[0].split()[-1]) > 0.15 and abs(float(lines[4].split()[1])) <= 0.02
+    assert lines[5].startswith("Feasible.") and float(lines[-2].split()[-1]) >= 0.835
 
 
 @pytest.mark.slow

@@ -1,0 +1,79 @@
+"""What `fit` costs beside a hand-written `lax.scan`, and how long its first call takes.
+
+Run from the repository's root, with no compilation cache: python -m benchmarks.fit_speed [first_call] [steps]
+"""
+
+import time
+
+import jax
+import numpy as np
+import optax
+from tqdm import tqdm
+
+import alx
+from alx.training.loop import Loop
+from benchmarks import timing
+from examples import adult, adult_data
+
+STEPS, BATCH, ROUNDS = 3000, 256, 7
+
+
+def linear_terms(params, data):
+    logits = data.features @ params["w"] + params["b"]
+    loss = optax.sigmoid_binary_cross_entropy(logits, data.label).mean()
+    return loss, alx.rates.equalized_odds(logits, data.label, data.male)
+
+
+def linear_job(data):
+    params = {"w": np.zeros(data.features.shape[1], np.float32), "b": np.float32(0)}
+    return linear_terms, params, alx.between(-0.02, 0.02, shape=2), optax.adam(optax.cosine_decay_schedule(0.02, STEPS))
+
+
+def cpu_time(function):
+    start = time.process_time()
+    result = jax.block_until_ready(function())
+    return time.process_time() - start, result
+
+
+def first_call():
+    """A linear classifier under equalised odds, trained and finished, with all of its compilation."""
+    data, _ = adult_data.load()
+    seconds, result = cpu_time(lambda: alx.fit(*linear_job(data), STEPS, data, batch_size=BATCH, progress=False))
+    print(f"First call: {seconds:.2f} s of CPU time. Feasible: {result.report.feasible}")
+
+
+def by_hand(terms, params, duals, optimizer, data):
+    """The same steps in one scan that records only the loss. It shuffles on the host, as `fit` does."""
+
+    @jax.jit
+    def scan(params, duals, data, rows):
+        def step(carry, rows):
+            params, opt_state, duals = carry
+            loss, grads, duals = alx.value_and_grad(terms)(params, duals, jax.tree.map(lambda x: x[rows], data))
+            updates, opt_state = optimizer.update(grads, opt_state, params)
+            return (optax.apply_updates(params, updates), opt_state, duals), loss
+
+        return jax.lax.scan(step, (params, optimizer.init(params), duals), rows)
+
+    def train():
+        random, size = np.random.default_rng(0), len(data.label)
+        rows = np.concatenate([random.permutation(size) for _ in range(STEPS * BATCH // size + 1)])
+        return scan(params, duals, data, rows[: STEPS * BATCH].reshape(STEPS, BATCH))
+
+    return train
+
+
+def steps():
+    """Training alone, once compiled: `fit`'s loop with its history, against the scan."""
+    data = jax.device_put(adult_data.load()[0])
+    mlp = adult.terms, adult.model.init(jax.random.key(0), data.features[:1]), {"gap": alx.between(-0.02, 0.02)}
+    print("| Model | Scan, ms a step | fit against the scan |")
+    for name, (terms, params, duals, optimizer) in {"linear": linear_job(data), "MLP": (*mlp, adult.tx)}.items():
+        loop = Loop(terms, params, optimizer, STEPS, data, BATCH, None)
+        cases = by_hand(terms, params, duals, optimizer, data), lambda f=loop, d=duals: f.train(d, tqdm(disable=True))
+        scan, fit = np.array([[cpu_time(case)[0] for case in cases] for _ in range(ROUNDS + 1)])[1:].T
+        print(f"| {name} | {1e3 * np.median(scan) / STEPS:.3f} | {np.median(fit / scan):.2f}× |")
+
+
+if __name__ == "__main__":
+    timing.main(__doc__, first_call, steps)

@@ -3,6 +3,7 @@
 Run from the repository's root, with no compilation cache: python -m benchmarks.fit_speed [first_call] [steps]
 """
 
+import functools
 import time
 
 import jax
@@ -42,7 +43,7 @@ def first_call():
     print(f"First call: {seconds:.2f} s of CPU time. Feasible: {result.report.feasible}")
 
 
-def by_hand(terms, params, duals, optimizer, data):
+def by_hand(terms, params, duals, optimizer, data, batch_size):
     """The same steps in one scan that records only the loss. It shuffles on the host, as `fit` does."""
 
     @jax.jit
@@ -57,8 +58,8 @@ def by_hand(terms, params, duals, optimizer, data):
 
     def train():
         random, size = np.random.default_rng(0), len(data.label)
-        rows = np.concatenate([random.permutation(size) for _ in range(STEPS * BATCH // size + 1)])
-        return scan(params, duals, data, rows[: STEPS * BATCH].reshape(STEPS, BATCH))
+        rows = np.concatenate([random.permutation(size) for _ in range(STEPS * batch_size // size + 1)])
+        return scan(params, duals, data, rows[: STEPS * batch_size].reshape(STEPS, batch_size))
 
     return train
 
@@ -66,13 +67,15 @@ def by_hand(terms, params, duals, optimizer, data):
 def steps():
     """Training alone, once compiled: `fit`'s loop with its history, against the scan."""
     data = jax.device_put(adult_data.load()[0])
-    mlp = adult.terms, adult.model.init(jax.random.key(0), data.features[:1]), {"gap": alx.between(-0.02, 0.02)}
-    print("| Model | Scan, ms a step | fit against the scan |")
-    for name, (terms, params, duals, optimizer) in {"linear": linear_job(data), "MLP": (*mlp, adult.tx)}.items():
-        loop = Loop(terms, params, optimizer, STEPS, data, BATCH, None)
-        cases = by_hand(terms, params, duals, optimizer, data), lambda f=loop, d=duals: f.train(d, tqdm(disable=True))
+    weights = adult.model.init(jax.random.key(0), data.features[:1])
+    mlp = adult.terms, weights, {"gap": alx.between(-0.02, 0.02)}, adult.tx
+    print("| Model | Batch | Scan, ms a step | fit against the scan |")
+    for name, job, size in (("linear", linear_job(data), BATCH), ("MLP", mlp, BATCH), ("MLP", mlp, 4 * BATCH)):
+        terms, params, duals, optimizer = job
+        loop = Loop(terms, params, optimizer, STEPS, data, size, None)
+        cases = by_hand(*job, data, size), functools.partial(loop.train, duals, tqdm(disable=True))
         scan, fit = np.array([[cpu_time(case)[0] for case in cases] for _ in range(ROUNDS + 1)])[1:].T
-        print(f"| {name} | {1e3 * np.median(scan) / STEPS:.3f} | {np.median(fit / scan):.2f}× |")
+        print(f"| {name} | {size} | {1e3 * np.median(scan) / STEPS:.3f} | {np.median(fit / scan):.2f}× |")
 
 
 if __name__ == "__main__":

@@ -106,10 +106,13 @@ def fit_with(loop: Loop, duals: PyTree, tries: int, held_out: PyTree, confidence
     if (held_out is None) != (confidence is None):
         raise ValueError("A claim about new data needs both held_out and a confidence, such as confidence=0.95.")
     if confidence is not None:
+        if not loop.draw and jax.tree.structure(held_out) != jax.tree.structure(loop.arrays):
+            raise ValueError("held_out must have the structure of data, and the same names= in any categorical column.")
         alpha_of(duals, confidence)  # This refuses a bad confidence before the run, not after it.
     with tqdm(total=tries * loop.steps, unit="step", disable=not progress) as bar:
         for setting in settings:
-            run, history, stopped = loop.train(_with_setting(duals, setting), bar)
+            change = operator.methodcaller("replace", **{name: getattr(auto(**setting), name) for name in setting})
+            run, history, stopped = loop.train(edit_nodes(duals, Auto, change), bar)
             model, loss = loop.parts.merge(*run[:2]), float(np.mean(history.get("loss", [np.nan])[-10:]))
             result = Fit(model, run.duals, run.opt_state, Report({}, ()), history, loss, setting, stopped)
             results.append(_finish(loop, result, loop.arrays, None))
@@ -127,10 +130,6 @@ def _settings(loop: Loop, duals: PyTree, tries: int) -> list[dict[str, float]]:
         raise ValueError("tries runs up to 3 settings of methods.auto. With a line search or another method, use 1.")
     updates = loop.steps // math.ceil(max([1, *windows]) / loop.batch_size)
     return [{}, {"gain": 0.3, "approach_steps": max(updates // 2, 1)}, {"gain": 3.0}][:tries]
-
-
-def _with_setting(duals: PyTree, setting: dict[str, float]) -> PyTree:
-    return edit_nodes(duals, Auto, lambda rule: rule.replace(**{x: getattr(auto(**setting), x) for x in setting}))
 
 
 def _rank(result: Fit) -> tuple[bool, int, float, float]:
@@ -174,6 +173,8 @@ def _batches(loop: Loop, arrays: PyTree) -> list[PyTree]:
     if arrays is None:
         is_random = loop.draw or "key" in inspect.signature(loop.terms).parameters
         return list(loop.steps + np.arange(SAMPLES if is_random else 1, dtype=np.int32)[:, None])
+    if loop.draw:  # These are held-out rows, in the form of one batch.
+        return [arrays]
     starts = range(0, len(jax.tree.leaves(arrays)[0]), loop.rows_at_once)
     return [jax.tree.map(operator.itemgetter(slice(i, i + loop.rows_at_once)), arrays) for i in starts]
 

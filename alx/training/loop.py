@@ -1,7 +1,6 @@
 """The training loop of `fit`: its data, and one compiled chunk of steps that is called until the run ends."""
 
 import inspect
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -53,7 +52,7 @@ class Loop:
         self.terms, self.parts, self.optimizer = terms, _models.split(params), _wrappers.inner_optimizer(optimizer)
         self.steps, self.interval = count("steps", steps), min(math.ceil(steps / 300), 10)
         self.draw, self.arrays = (data, None) if callable(data) else (None, as_arrays("data", data))
-        self.has_data = data is not None
+        self.has_data, self.rows_at_once = data is not None, 0
         self.rows = 1 if self.arrays is None else len(jax.tree.leaves(self.arrays)[0])
         self.batch_size = self.rows if batch_size is None else min(count("batch_size", batch_size), self.rows)
         self.key = jax.random.key(key or 0) if isinstance(key, int | np.integer | None) else key
@@ -86,7 +85,9 @@ class Loop:
         shuffled, length, chunks, stopped = self._shuffled(), RECORDS * self.interval, [], ""
         try:
             for first in range(0, self.steps, length):
-                rows = np.stack([*itertools.islice(shuffled, length)]) if self.batch_size < self.rows else None
+                rows = (
+                    np.fromiter(shuffled, (np.int32, self.batch_size), length) if self.batch_size < self.rows else None
+                )
                 following, records, is_finite = self.chunk(run, arrays, rows, first)
                 needed = math.ceil((self.steps - first) / self.interval)
                 chunks.append({name: np.asarray(column)[:needed] for name, column in records.items()})
@@ -96,9 +97,9 @@ class Loop:
                 run = following
                 bar.set_postfix_str(_status(chunks[-1]), refresh=False)
                 bar.update(min(length, self.steps - first))
-            # The memory that a step takes shows how many rows can be evaluated together. This compiles nothing more.
-            memory: Any = self.chunk.lower(run, arrays, rows, 0).compile().memory_analysis()
-            self.rows_at_once = self.batch_size * max(1, MEMORY // (memory.temp_size_in_bytes + 1))
+            if not self.rows_at_once:  # The memory that a step takes shows how many rows can be evaluated together.
+                memory: Any = self.chunk.lower(run, arrays, rows, 0).compile().memory_analysis()
+                self.rows_at_once = self.batch_size * max(1, MEMORY // (memory.temp_size_in_bytes + 1))
         except KeyboardInterrupt:
             stopped = "interrupted"
         history = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks) if chunks else {}
@@ -108,7 +109,7 @@ class Loop:
         """The row numbers of each minibatch, without end. Each epoch leaves out the rows that do not fill a batch."""
         random = np.random.default_rng(np.asarray(jax.random.key_data(self.key)))
         while True:
-            order = random.permutation(self.rows).astype(np.int32)
+            order = random.permutation(self.rows)
             yield from order[: self.rows - self.rows % self.batch_size].reshape(-1, self.batch_size)
 
     def _start(self, trainable: PyTree, model_state: PyTree, duals: PyTree) -> Run:

@@ -177,6 +177,52 @@ def test_a_fair_classifier_keeps_its_claim_in_the_population():
     assert result.report.feasible and 0.05 < gap < 0.1
 
 
+@pytest.mark.slow
+def test_a_bound_generalises_when_validation_rows_drive_the_multiplier():
+    """With 200 features and 1,500 rows the model overfits. A negative row is N(0, I), so its true rate is known."""
+    random, signal = np.random.default_rng(0), np.eye(200)[0] * 2
+
+    def sample():
+        y = random.random(1500) < 0.5
+        return random.normal(size=(1500, 200)) + np.outer(y, signal), y
+
+    def on_rows(w, rows):
+        logits = rows[0] @ w[1:] + w[0]
+        return optax.sigmoid_binary_cross_entropy(logits, rows[1]).mean(), alx.rates.false_positive_rate(
+            logits, rows[1]
+        )
+
+    def generalising(w, batch):
+        (loss, fitted), (_, unseen) = (on_rows(w, rows) for rows in batch)
+        return loss, alx.Measurement(unseen.value, surrogate=fitted.surrogate, weight=unseen.weight)
+
+    def true_rate(terms, data):
+        adam = optax.adam(optax.cosine_decay_schedule(0.03, 1500))
+        result = alx.fit(terms, np.zeros(201), alx.at_most(0.05), adam, 1500, data, batch_size=250)
+        print(result, stats.norm.cdf(result.params[0] / np.linalg.norm(result.params[1:])), result.params[:3])
+        assert result.report.feasible and result.history["constraint/value"][-100:].mean() < 0.06
+        return stats.norm.cdf(result.params[0] / np.linalg.norm(result.params[1:]))
+
+    training, validation = sample(), sample()
+    assert true_rate(on_rows, training) > 0.1
+    # The standard error of a rate of 0.05 on 750 negative rows is 0.008.
+    assert abs(true_rate(generalising, (training, validation)) - 0.05) < 0.02
+
+
+@pytest.mark.slow
+def test_data_too_large_to_evaluate_at_once_is_finished_in_pieces(monkeypatch):
+    sizes = set()
+
+    def terms(w, batch):
+        sizes.add(len(batch[0]))
+        return regression(w, batch)[0], jnp.mean((batch[0] @ w) ** 2)
+
+    monkeypatch.setattr("alx.training.loop.MEMORY", 1)
+    result = alx.fit(terms, jnp.zeros(3), alx.at_most(1.0, method=ASCENT), optax.sgd(0.1), 9, (X, Y), batch_size=100)
+    assert sizes == {100, 3} and result.report.feasible and result.report.restoration.moved
+    close((result.loss, result.report.constraints["constraint"].value), terms(result.params, (X, Y)), 1e-5)
+
+
 def test_a_diverging_run_stops_early_with_a_finite_model():
     result = alx.fit(parabola, 0.0, alx.at_most(1.0, method=ASCENT), optax.sgd(1.1), 100_000, progress=False)
     assert result.stopped == "diverged" and np.isfinite(result.params) and result.history["step"][-1] < 1000
@@ -256,6 +302,7 @@ def test_tries_return_the_best_of_the_three_settings_with_one_compiled_loop(capl
         ({"params": np.zeros(3, int)}, "params holds integers"),
         ({"held_out": (X, Y)}, "both held_out and a confidence"),
         ({"held_out": (X, Y), "confidence": 95}, "such as 0.95"),
+        ({"data": None, "held_out": (X, Y), "confidence": 0.9}, "structure of data"),
         ({"tries": 4}, "up to 3 settings"),
         ({"tries": 3, "duals": alx.at_most(1.0, method=ASCENT)}, "methods.auto"),
         ({"optimizer": optax.lbfgs(), "batch_size": 8}, "same data at every step"),

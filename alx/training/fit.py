@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ class Fit:
     report: Report
     history: History
     loss: float
-    setting: dict[str, float]
+    setting: dict[str, Any]
     stopped: str
 
     def __repr__(self) -> str:
@@ -106,7 +106,7 @@ def fit_with(loop: Loop, duals: PyTree, tries: int, held_out: PyTree, confidence
     if (held_out is None) != (confidence is None):
         raise ValueError("A claim about new data needs both held_out and a confidence, such as confidence=0.95.")
     if confidence is not None:
-        if not loop.draw and jax.tree.structure(held_out) != jax.tree.structure(loop.arrays):
+        if not loop.draw and len({jax.tree.structure(held_out), jax.tree.structure(loop.arrays)}) > 1:
             raise ValueError("held_out must have the structure of data, and the same names= in any categorical column.")
         alpha_of(duals, confidence)  # This refuses a bad confidence before the run, not after it.
     with tqdm(total=tries * loop.steps, unit="step", disable=not progress) as bar:
@@ -124,7 +124,7 @@ def fit_with(loop: Loop, duals: PyTree, tries: int, held_out: PyTree, confidence
     return best if held_out is None else _finish(loop, best, held_out, confidence)
 
 
-def _settings(loop: Loop, duals: PyTree, tries: int) -> list[dict[str, float]]:
+def _settings(loop: Loop, duals: PyTree, tries: int) -> list[dict[str, Any]]:
     windows = [dual.method.update_examples for _, dual in nodes(duals, DualState) if isinstance(dual.method, Auto)]
     if count("tries", tries) > 3 or (tries > 1 and (loop.searches or not windows)):
         raise ValueError("tries runs up to 3 settings of methods.auto. With a line search or another method, use 1.")
@@ -154,8 +154,8 @@ def _finish(loop: Loop, result: Fit, arrays: PyTree, confidence: float | None) -
             batches = _batches(loop, arrays)
             model, verdict = finish(result.params, terms, result.duals, confidence, batches=batches, progress=False)
             model, projections = _retract(loop, result, model)
-            verdict = _join(verdict, *map(report, projections))
-            return replace(result, params=model, report=verdict, loss=verdict.restoration.loss_after)
+            loss = cast(Any, verdict.restoration).loss_after
+            return replace(result, params=model, report=_join(verdict, *map(report, projections)), loss=loss)
         except KeyboardInterrupt:
             result = replace(result, stopped="interrupted")
         except (TypeError, ValueError) as error:

@@ -1,7 +1,7 @@
 """`frontier`: what each of several bounds costs in loss."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import optax
@@ -9,6 +9,7 @@ from jax import Array
 
 from alx._trees import PyTree
 from alx.diagnostics.rule import named_states
+from alx.multipliers.state import DualState
 from alx.training.fit import Fit, fit_with
 from alx.training.loop import Loop
 
@@ -19,7 +20,7 @@ class Frontier(tuple[Fit, ...]):
     @property
     def name(self) -> str:
         """The first constraint whose bound differs between the sets."""
-        return max(self[0].report.constraints, key=lambda name: bool(np.ptp(self._bounds(name), axis=0).any()))
+        return max(named_states(self[0].duals), key=lambda name: bool(np.ptp(self._bounds(name), axis=0).any()))
 
     @property
     def bounds(self) -> np.ndarray:
@@ -44,14 +45,15 @@ class Frontier(tuple[Fit, ...]):
         return np.diff(losses) / np.where(changes == 0, np.nan, changes)
 
     def _bounds(self, name: str) -> np.ndarray:
-        return np.array([np.ravel(named_states(result.duals)[name].bound) for result in self], float)
+        return np.array([np.ravel(cast(DualState, named_states(one.duals)[name]).bound) for one in self], float)
 
     def __repr__(self) -> str:
-        rows, name = [(self.name, "value", "loss", "slope", "feasible")], self.name
+        rows: list[tuple[str, ...]] = [(name := self.name, "value", "loss", "slope", "feasible")]
         for result, slope in zip(self, [np.nan, *self.slopes], strict=True):
-            verdict, answer = result.report.constraints[name], {True: "yes", False: "no"}.get(result.report.feasible)
+            verdict = result.report.constraints[name]
+            answer = {True: "yes", False: "no", None: "not enough to judge"}[result.report.feasible]
             numbers = ("-" if np.isnan(x) else f"{x:.4g}" for x in (verdict.value, result.loss, slope))
-            rows.append((verdict.bound, *numbers, result.stopped or answer or "not enough to judge"))
+            rows.append((verdict.bound, *numbers, result.stopped or answer))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -51,7 +51,8 @@ class Loop:
     ) -> None:
         self.terms, self.parts, self.optimizer = terms, _models.split(params), _wrappers.inner_optimizer(optimizer)
         self.steps, self.interval = count("steps", steps), min(math.ceil(steps / 300), 10)
-        self.draw, self.arrays = (data, None) if callable(data) else (None, as_arrays("data", data))
+        self.draw: Callable[[PyTree, Array, Array], PyTree] | None = data if callable(data) else None
+        self.arrays = None if self.draw else as_arrays("data", data)
         self.has_data, self.rows_at_once = data is not None, 0
         self.rows = 1 if self.arrays is None else len(jax.tree.leaves(self.arrays)[0])
         self.batch_size = self.rows if batch_size is None else min(count("batch_size", batch_size), self.rows)
@@ -64,7 +65,7 @@ class Loop:
             raise ValueError("A line search needs the same data at every step. Pass arrays as data, and no batch_size.")
         if not all(map(_trees.is_inexact, jax.tree.leaves(self.parts.trainable))):
             raise TypeError("params holds integers, which have no gradient. Make them floats, or close over them.")
-        on_one = data is None or jax.local_device_count() == 1 or jax.config.jax_default_device is not None
+        on_one = data is None or jax.local_device_count() == 1 or jax.config.values["jax_default_device"] is not None
         self.mesh = None if on_one else Mesh(np.array(jax.local_devices()), "rows")
         self.everywhere = None if self.mesh is None else NamedSharding(self.mesh, PartitionSpec())
         self.start, self.chunk = (jax.jit(f, out_shardings=self.everywhere) for f in (self._start, self._chunk))

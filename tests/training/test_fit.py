@@ -133,7 +133,9 @@ def test_finishing_keeps_the_constraint_of_a_projected_optimizer():
     """Five steps leave w[0] far above its bound, so the last move decides where the model ends."""
     optimizer = alx.projected(optax.sgd(0.1), lambda w: w.sum() - 1)
     dual = alx.at_most(0.5, method=ASCENT)
-    result = alx.fit(lambda w: (jnp.sum((w - jnp.array([2.0, 0])) ** 2), w[0]), jnp.zeros(2), dual, optimizer, 5)
+    found = alx.frontier(lambda w: (jnp.sum((w - jnp.array([2.0, 0])) ** 2), w[0]), jnp.zeros(2), [dual], optimizer, 5)
+    (result,) = found
+    assert found.bounds.tolist() == [0.5]
     assert result.history["constraint/value"][-1] > 0.9 and abs(result.params.sum() - 1) < 1e-6
     close(result.params, [0.5, 0.5], 0.01)
     assert result.report.feasible and set(result.report.constraints) == {"constraint", "projection"}
@@ -179,12 +181,12 @@ def test_a_fair_classifier_keeps_its_claim_in_the_population():
 
 @pytest.mark.slow
 def test_a_bound_generalises_when_validation_rows_drive_the_multiplier():
-    """With 200 features and 1,500 rows the model overfits. A negative row is N(0, I), so its true rate is known."""
-    random, signal = np.random.default_rng(0), np.eye(200)[0] * 2
+    """With 400 features and 3,000 rows the model overfits. A negative row is N(0, I), so its true rate is known."""
+    random, signal = np.random.default_rng(0), np.eye(400)[0] * 2
 
     def sample():
-        y = random.random(1500) < 0.5
-        return random.normal(size=(1500, 200)) + np.outer(y, signal), y
+        y = random.random(3000) < 0.5
+        return random.normal(size=(3000, 400)) + np.outer(y, signal), y
 
     def on_rows(w, rows):
         logits = rows[0] @ w[1:] + w[0]
@@ -198,15 +200,14 @@ def test_a_bound_generalises_when_validation_rows_drive_the_multiplier():
 
     def true_rate(terms, data):
         adam = optax.adam(optax.cosine_decay_schedule(0.03, 1500))
-        result = alx.fit(terms, np.zeros(201), alx.at_most(0.05), adam, 1500, data, batch_size=250)
-        print(result, stats.norm.cdf(result.params[0] / np.linalg.norm(result.params[1:])), result.params[:3])
+        result = alx.fit(terms, np.zeros(401), alx.at_most(0.05), adam, 1500, data, batch_size=250)
         assert result.report.feasible and result.history["constraint/value"][-100:].mean() < 0.06
         return stats.norm.cdf(result.params[0] / np.linalg.norm(result.params[1:]))
 
     training, validation = sample(), sample()
     assert true_rate(on_rows, training) > 0.1
-    # The standard error of a rate of 0.05 on 750 negative rows is 0.008.
-    assert abs(true_rate(generalising, (training, validation)) - 0.05) < 0.02
+    # The standard error of a rate of 0.05 on 1,500 negative rows is 0.0056. Three of those are allowed.
+    assert abs(true_rate(generalising, (training, validation)) - 0.05) < 0.017
 
 
 @pytest.mark.slow

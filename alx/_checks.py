@@ -40,7 +40,7 @@ def scalar(name: str, value: Any) -> Any:
 
 
 def flag(name: str, value: Any) -> bool:
-    """A setting that picks a rule, and so cannot be traced."""
+    """A Boolean setting that selects which formula is compiled, and so cannot be traced."""
     if is_traced(value):
         raise TypeError(f"{name} was traced, but it picks a rule. Close over a Python bool, or mark it static.")
     return bool(scalar(name, value))
@@ -65,7 +65,7 @@ def require(holds: Any, name: str, value: Any, expected: str) -> Any:
 
 
 def poison(valid: Any, value: Any) -> Any:
-    """NaN where a traced check failed."""
+    """`value`, with NaN where a check failed that was traced and so could not raise."""
     return jnp.where(valid, value, jnp.nan) if is_traced(valid) else value
 
 

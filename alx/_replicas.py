@@ -38,10 +38,11 @@ def mean(tree: T, axis_name: AxisName) -> T:
 
 
 def mean_gradient(tree: T, axis_name: AxisName) -> T:
-    """The gradient of a mean over replicas, from what differentiating it gave each of them.
+    """The gradient of a mean over the replicas, from the gradient that differentiating it gave each replica.
 
-    Where types track what varies, as under `shard_map`, each replica holds its share of it. Elsewhere each holds
-    an estimate of the whole. Differentiating a mean of something typed alike tells which.
+    Under `shard_map`, JAX gives each replica its share of the gradient, and the shares must be summed. Under `pmap`
+    and `vmap`, each replica gets an estimate of the whole, and these must be averaged. Differentiating a plain mean
+    shows which applies: it gives 1 / replicas in the first case and 1 in the second.
     """
 
     def reduce(leaf: Any) -> Any:

@@ -29,7 +29,7 @@ def select(condition: Array, new: T, old: T) -> T:
 
 
 def copy(tree: T) -> T:
-    """Strongly typed leaves in buffers of their own: safe to donate, and traced once."""
+    """A copy whose leaves share no buffer, so it can be donated, and have no weak type, so jit traces it only once."""
     return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), tree)
 
 

@@ -1,4 +1,4 @@
-"""Dual rules: how a multiplier answers the violations it is shown."""
+"""Dual methods: the rules that update a multiplier from the violations that were observed."""
 
 from alx.methods.ascent import lagrangian, multiplicative
 from alx.methods.augmented import phr

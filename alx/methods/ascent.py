@@ -47,15 +47,19 @@ def lagrangian(
 
     Each multiplier has an optimizer state of its own, so a row that is not seen keeps its momentum and its
     step count. Plain ascent oscillates where the loss has no curvature; `optax.optimistic_gradient_descent`
-    damps that. With weight decay w the constraint gives way, and settles at v = w·λ.
+    damps that. With weight decay w the bound is not met exactly: v settles at w·λ.
 
     Args:
         optimizer: An optimizer as you would use it to minimise; by default `optax.sgd(0.01)`. Build it
             once: to jit, two optimizers that only look alike are different programs.
         restarts: Dual restarts: set λ to 0 whenever v ≤ 0. The optimizer's state is kept. They suit exact
-            inequalities; noise sets them off while the bound is still broken on average.
+            inequalities; noise triggers them while the bound is still broken on average.
         update_examples: Examples per window.
         max_multiplier: A cap on |λ|.
+
+    References:
+        Arrow, Hurwicz and Uzawa, 1958. Studies in Linear and Non-linear Programming.
+        Gallego-Posada et al., 2022. Controlled sparsity via constrained optimization (dual restarts).
 
     Example:
         >>> dual = alx.equal_to(3.0, method=alx.methods.lagrangian(optax.sgd(0.5)))
@@ -86,7 +90,7 @@ class Multiplicative(Method):
 
     def update(self, multiplier: Array, memory: Memory, feedback: Feedback) -> tuple[Array, Memory]:
         first = feedback.updates == 0
-        # No factor would move a λ of 0, whether it is the default start or has underflowed.
+        # Multiplying cannot move a λ of 0, so λ starts from 1 by default and is kept from underflowing.
         least = jnp.maximum(self.min_multiplier, jnp.finfo(multiplier.dtype).tiny)
         multiplier = jnp.maximum(jnp.where(first & (multiplier == 0), 1, multiplier), least)
         kept = jnp.where(first, 0, self.smoothing)
@@ -115,6 +119,11 @@ def multiplicative(
         min_multiplier: A floor on λ. Without one, λ takes as long to come back as it spent falling.
         update_examples: Examples per window.
         max_multiplier: A cap on λ.
+
+    References:
+        Rezende and Viola, 2018. Taming VAEs (GECO).
+        Haarnoja et al., 2018. Soft actor-critic algorithms and applications.
+        Ziegler et al., 2019. Fine-tuning language models from human preferences (the adaptive KL controller).
 
     Example:
         >>> dual = alx.at_most(0.0, method=alx.methods.multiplicative(optax.sgd(1.0)), multiplier_init=3.0)

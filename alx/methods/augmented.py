@@ -86,7 +86,7 @@ def phr(
     Args:
         penalty_coefficient: ρ, or an Optax schedule of the number of updates (not of observations).
         dual_step: The step on λ. None uses ρ, as the method of multipliers does; that needs windows long
-            enough for the parameters to settle, and circles otherwise.
+            enough for the parameters to settle, and oscillates otherwise.
         growth: If given, ρ is multiplied by this at each update where the violation has failed to shrink.
             It may also be a function from ρ to the next ρ.
         shrinkage: The share of the last window's violation that counts as having shrunk. With None, ρ grows
@@ -96,6 +96,9 @@ def phr(
         max_penalty_coefficient: Where growth stops.
         update_examples: Examples per window.
         max_multiplier: A cap on |λ|.
+
+    References:
+        Rockafellar, 1973. The multiplier method of Hestenes and Powell applied to convex programming.
 
     Example:
         >>> dual = alx.at_most(0.0, method=alx.methods.phr(0.5), multiplier_init=1.0)

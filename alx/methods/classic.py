@@ -20,7 +20,7 @@ class Rectified(Method):
             )
 
     def penalty(self, multiplier: Array, memory: None, violation: Array, equality: bool) -> Array:
-        excess = jax.nn.relu(violation)  # Slope 0 at 0, where jnp.maximum has 1/2.
+        excess = jax.nn.relu(violation)  # Its slope at 0 is 0, where that of jnp.maximum is 1/2.
         return excess * (multiplier + self.penalty_coefficient / 2 * excess)
 
     def admit(self, violation: Array) -> Array:

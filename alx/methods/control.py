@@ -55,6 +55,9 @@ def pid(
         update_examples: Examples per window.
         max_multiplier: A cap on |λ|, and on the integral.
 
+    References:
+        Stooke, Achiam and Abbeel, 2020. Responsive safety in reinforcement learning by PID Lagrangian methods.
+
     Example:
         >>> dual = alx.at_most(0.0, method=alx.methods.pid(kp=1.0, ki=0.25))
         >>> float(alx.observe(dual, 1.0)[0].multiplier)
@@ -102,7 +105,7 @@ def nu_pi(
     """nuPI as Cooper 1.0.1 computes it: the penalty λ·v, with λ ← [λ + ki·v + kp·Δe]₊, where e is v, smoothed.
 
     This is PI control by increments. `pid` keeps the integral apart from λ, and this keeps none, so the two
-    part once λ is clipped at 0: here a slack that shrinks raises λ, even while the bound holds.
+    differ once λ is clipped at 0: here a slack that shrinks raises λ, even while the bound holds.
 
     Args:
         kp: The proportional gain; Cooper's `lr * Kp`.
@@ -114,6 +117,9 @@ def nu_pi(
             for a `DenseMultiplier`, and "sparse_sgd" updates e, as it does for an `IndexedMultiplier`.
         update_examples: Examples per window.
         max_multiplier: A cap on |λ|.
+
+    References:
+        Sohrabi et al., 2024. On PI controllers for updating Lagrange multipliers in constrained optimization.
 
     Example:
         >>> dual = alx.at_most(0.0, method=alx.methods.nu_pi(kp=1.0, ki=0.25))

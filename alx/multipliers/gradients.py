@@ -34,18 +34,7 @@ T = TypeVar("T")
 
 
 class Step(Protocol):
-    def __call__(
-        self,
-        params: PyTree,
-        duals: Duals,
-        *args: Any,
-        num_examples: ArrayLike = 1,
-        update_examples: int | None = None,
-        world_size: int = 1,
-        force: ArrayLike | None = None,
-        loss_scale: ArrayLike | None = None,
-        **kwargs: Any,
-    ) -> tuple[Any, PyTree, Duals]: ...
+    def __call__(self, params: PyTree, duals: Duals, *args: Any, **kwargs: Any) -> tuple[Any, PyTree, Duals]: ...
 
 
 def value_and_grad(terms: Callable[..., Any], has_aux: bool = False, axis_name: AxisName = None) -> Step:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,22 +26,8 @@ from alx.multipliers.window import Cadence, Sum, batch_examples, cadence_of
 Duals = TypeVar("Duals")
 
 
-class Options(TypedDict, total=False):
-    num_examples: ArrayLike
-    update_examples: int | None
-    world_size: int
-    force: ArrayLike
-    loss: ArrayLike | None
-    reading: PyTree
-    axis_name: AxisName
-
-
-@overload
-def observe(state: DualState, violation: PyTree = None, **options: Unpack[Options]) -> tuple[DualState, Array]: ...
-@overload
-def observe(state: Duals, violation: PyTree = None, **options: Unpack[Options]) -> tuple[Duals, Any]: ...
 def observe(
-    state: PyTree,
+    state: Duals,
     violation: PyTree = None,
     *,
     num_examples: ArrayLike = 1,
@@ -51,7 +37,7 @@ def observe(
     loss: ArrayLike | None = None,
     reading: PyTree = None,
     axis_name: AxisName = None,
-) -> tuple[PyTree, PyTree]:
+) -> tuple[Duals, PyTree]:
     """Add a violation to the open window, and update the multipliers if the window is due.
 
     An element that is not finite is left out and counted in `state.skipped`. A batch's examples count towards the

@@ -17,10 +17,14 @@ def is_inexact(leaf: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
 
 
+def float_leaves(tree: PyTree) -> list[Array]:
+    """The real and complex leaves, as arrays."""
+    return [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
+
+
 def all_finite(tree: PyTree) -> Array:
-    """Whether every number is finite. It checks their norm, which on a CPU is much faster than checking each one."""
-    leaves = [jnp.asarray(x, complex if jnp.iscomplexobj(x) else float) for x in jax.tree.leaves(tree) if is_inexact(x)]
-    return jnp.isfinite(optax.tree.norm(optax.tree.scale(2.0**-80, leaves)))  # The scale keeps the squares finite.
+    """Whether every number x is finite, so that x − x is 0. On a CPU a norm is much faster than `all` of flags."""
+    return optax.tree.norm([jnp.abs(x - x).astype(float) for x in float_leaves(tree)]) == 0
 
 
 def select(condition: Array, new: T, old: T) -> T:

@@ -279,12 +279,9 @@ def _readings_when_due(states: list[DualState], gradient_of: Callable[[Array], P
     due = jnp.append(due.any(), due)
     not_taken = Reading._make(jnp.zeros(len(due), dtype) for dtype in (float, float, float, bool))
 
-    def float_gradient(weights: Array) -> list[Array]:
-        return [jnp.asarray(leaf) for leaf in jax.tree.leaves(gradient_of(weights)) if is_inexact(leaf)]
-
     def next_pass(passes: _Passes) -> _Passes:
         now = jnp.arange(len(due)) == jnp.argmax(passes.pending)
-        gradient = float_gradient(now.astype(float))
+        gradient = _trees.float_leaves(gradient_of(now.astype(float)))
         loss_gradient = select(now[0], gradient, passes.loss_gradient)
         readings = select(now, read_gradients(loss_gradient, gradient), passes.readings)
         return _Passes(passes.pending & ~now, loss_gradient, readings)
@@ -295,7 +292,7 @@ def _readings_when_due(states: list[DualState], gradient_of: Callable[[Array], P
 
     def all_passes() -> Reading:
         # The loop compiles one backward pass for all the states. These zeros have a gradient's types and sharding.
-        start = _Passes(due, optax.tree.zeros_like(float_gradient(jnp.zeros(len(due)))), not_taken)
+        start = _Passes(due, optax.tree.zeros_like(_trees.float_leaves(gradient_of(jnp.zeros(len(due))))), not_taken)
         return lax.while_loop(lambda passes: passes.pending.any(), in_branch, start).readings
 
     # Outside jit the loop runs in Python, because it would otherwise be compiled again at every call.

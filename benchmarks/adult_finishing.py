@@ -10,11 +10,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import optax
+from alx.training.landscape import Landscape
+from alx.training.search import Search
 
 import alx
 from alx import rates
-from alx.training.landscape import Landscape
-from alx.training.search import Search
 from examples import adult_data
 from examples.adult import BATCH, STEPS, model, tx
 

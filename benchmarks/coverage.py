@@ -13,8 +13,7 @@ from scipy import stats
 
 import alx
 from alx import rates
-from alx.finishing import landscape
-from alx.training.search import Search
+from alx.training import evaluation, finish
 
 REPEATS, FEATURES, CONFIDENCE = 200, 50, 0.95
 SHARES, SHIFTS = np.array([0.6, 0.3, 0.1]), np.array([0.0, 1.0, 0.5])
@@ -71,17 +70,24 @@ def reports(name, kind, params, rows, bounds):
 
 
 def finishes(name, kind, params, rows, bound, split=True):
-    """`alx.finish`, taken apart only so that it compiles once for all the repeats."""
+    """`alx.finish` on fresh samples. They share one `Problem`, only so that it compiles once for all the repeats."""
     (measure, truth), random, dual = MEASURES[kind], np.random.default_rng(0), dual_for(kind, bound)
+    problem = evaluation.Problem(params, measure, dual, CONFIDENCE, batches=[sample(random, rows)])
+    unsplit = contextlib.nullcontext() if split else mock.patch.object(evaluation, "part_of", lambda whole, _: whole)
     said, held = [], []
-    with contextlib.nullcontext() if split else mock.patch.object(landscape, "_part", lambda name, whole, part: whole):
-        land = landscape.Landscape(params, measure, dual, [None], CONFIDENCE, batches=[sample(random, rows)])
+    with unsplit, mock.patch.object(finish, "Problem", lambda *_: problem):
         for _ in range(REPEATS):
-            land.data = (jax.device_put(sample(random, rows)),)
-            point = Search(land, lambda line: None).run()
-            said.append(bool(alx.report(dual, point.values[0], confidence=CONFIDENCE)))
-            held.append(np.max(abs(truth(true_rates(land.params(point.move))))) <= bound)
+            problem.batches = [(jax.device_put(sample(random, rows)),)]
+            finished, report = alx.finish(params, measure, dual, CONFIDENCE, progress=False)
+            said.append(bool(report))
+            held.append(np.max(abs(truth(true_rates(finished)))) <= bound)
     show(f"finish: {name}" + ("" if split else ", rows not split"), said, held)
+
+
+def means(name, draws, truth):
+    """Of the upper ends of `alx.mean` without `within`, the shares that are finite and that are below the truth."""
+    _, high = alx.interval(jax.jit(jax.vmap(alx.mean))(draws), 1 - CONFIDENCE)
+    print(f"| {name} | {np.isfinite(high).mean():.1%} | {np.mean(high < truth):.1%} |", flush=True)
 
 
 def main():
@@ -94,6 +100,13 @@ def main():
     for split in (True, False):
         finishes("gaps from 0.33 to 0.15, 3,000 rows", "pairs", model(0.85, -0.5), 3000, 0.15, split)
         finishes("rate from 0.09 to 0.02, 1,000 rows", "rate", model(0.3, -1.45), 1000, 0.02, split)
+    print("\n| Mean of 500 values, 2,000 repeats | An upper end is given | It is given, and is wrong |")
+    random, shape = np.random.default_rng(0), (2000, 500)
+    means("Gaussian", random.normal(size=shape), 0)
+    means("exponential", random.exponential(size=shape), 1)
+    means("squared Gaussian", random.normal(size=shape) ** 2, 1)
+    means("lognormal, σ = 1", random.lognormal(size=shape), np.exp(0.5))
+    means("squared Student t₃", random.standard_t(3, shape) ** 2, 3)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-import alx
 from alx.training.landscape import Landscape
 from alx.training.search import Search
+
+import alx
 
 WIDTH, ROWS, BATCH = 1000, 1024, 128
 random = np.random.default_rng(0)

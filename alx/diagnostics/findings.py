@@ -3,14 +3,13 @@
 A predicate takes a `Run`, and says for each element whether it applies.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import jax.numpy as jnp
 import numpy as np
 
 from alx.diagnostics import verdicts
-from alx.diagnostics.estimates import quotient
+from alx.diagnostics.estimates import Numbers, quotient
 from alx.diagnostics.verdicts import BINDING, UNKNOWN, VIOLATED, Evidence
 from alx.multipliers.history import FIFTH, level_rate
 from alx.multipliers.state import DualState
@@ -24,7 +23,7 @@ GROWING = 1.05  # λ over its recent mean. A λ that has grown at a steady pace 
 class Run:
     """A dual state in NumPy, with what several predicates need of it. `status` is that of the values given, if any."""
 
-    def __init__(self, name: str, state: DualState, recent: Evidence, status: np.ndarray, tolerance: Any) -> None:
+    def __init__(self, name: str, state: DualState, recent: Evidence, status: np.ndarray, tolerance: Numbers) -> None:
         self.name, self.state, self.recent, self.tolerance = name, state, recent, tolerance
         self.history, self.count = h, count = verdicts.history_of(state)
         self.multiplier, self.loss = abs(np.asarray(state.multiplier, float)), abs(float(state.clock.loss))
@@ -40,41 +39,41 @@ class Run:
         pace = np.minimum(pace, count * quotient(self.level - self.latest + 2 * h.roughness, level_lag))
         self.runs_to_go = np.divide(self.excess, pace, out=np.full(state.shape, np.inf), where=pace > 0)
 
-    def label(self, index: Any) -> str:
+    def label(self, index: Iterable[int]) -> str:
         names = self.state.names
         element = np.reshape(names, self.state.shape)[tuple(index)] if names else ", ".join(map(str, index))
         return f"{self.name}[{element}]" if self.state.shape else self.name
 
 
-def is_unmet(run: Run) -> Any:
+def is_unmet(run: Run) -> Numbers:
     """The bound is broken, has been for long, and would not be met in a run of twice the length."""
     may_be_overshoot = run.state.summary.reach > run.state.summary.peak  # It has been further inside than outside.
     is_late = run.count >= (OVERSHOOT if may_be_overshoot else PATIENCE)
     return run.violated & (run.mean > 2 * run.history.wander) & is_late & (run.runs_to_go > 1) & ~is_never_updated(run)
 
 
-def is_capped(run: Run) -> Any:
+def is_capped(run: Run) -> Numbers:
     cap = run.state.method.max_multiplier
     return run.multiplier >= (np.inf if cap is None else cap)
 
 
-def is_too_weak(run: Run) -> Any:
+def is_too_weak(run: Run) -> Numbers:
     """The loss would outweigh even a violation as great as the bound. A method that reads gradients knows better."""
     penalty = run.multiplier * np.maximum(run.excess, run.bound_size)
     return (penalty < run.loss) & (not run.state.method.reads_gradients)
 
 
-def is_approaching(run: Run) -> Any:
+def is_approaching(run: Run) -> Numbers:
     """The value is on its way, by more than its noise."""
     return (run.runs_to_go < CRAWL) & (run.mean - run.level > run.history.roughness)
 
 
-def has_not_moved(run: Run) -> Any:
+def has_not_moved(run: Run) -> Numbers:
     """But for noise, the value is not a tenth of the way from its worst to the bound."""
     return run.excess + 2 * run.history.roughness > 0.9 * run.state.summary.peak
 
 
-def oscillates(run: Run) -> Any:
+def oscillates(run: Run) -> Numbers:
     """The value swings smoothly about its bound, for three cycles or more, and the swing is not dying down."""
     # For a sine of ω radians a step, roughness is 0.9·ω²·spread. For independent noise it is 2·spread.
     frequency = np.sqrt(quotient(run.history.roughness / 0.9, run.spread))
@@ -85,17 +84,17 @@ def oscillates(run: Run) -> Any:
     return is_wave & is_live & is_large & (abs(run.mean) < run.spread)
 
 
-def ratchets(run: Run) -> Any:
+def ratchets(run: Run) -> Numbers:
     """A λ that cannot fall still rises, though the bound is not broken. One at rest is within 1% of its mean."""
     never_falls = np.all(run.state.method.admit(-jnp.ones(())) >= 0)
     return never_falls & ~run.violated & (run.multiplier > 1.01 * abs(run.history.price)) & (run.count >= OVERSHOOT)
 
 
-def is_never_updated(run: Run) -> Any:
+def is_never_updated(run: Run) -> Numbers:
     return np.any(run.count) & (run.state.clock.updates == 0)
 
 
-Predicate = Callable[[Run], Any]
+Predicate = Callable[[Run], Numbers | bool]
 
 # Why a bound is unmet. The first that applies is given.
 CAUSES: dict[Predicate, str] = {
@@ -154,7 +153,7 @@ def dual_findings(runs: list[Run]) -> Iterator[str]:
     for run, explained in zip(runs, conflicting, strict=True):
         if np.any(unmet := is_unmet(run) & ~explained):
             index = verdicts.worst_of(run.state, run.recent.estimate, unmet)
-            cause = next(text for applies, text in CAUSES.items() if applies(run)[index])
+            cause = next(text for applies, text in CAUSES.items() if np.asarray(applies(run))[index])
             yield f"{run.label(index)}: " + _filled("stays outside its bound, at {value:.4g}. " + cause, run, index)
         for applies, text in TROUBLES.items():
             if np.any(where := applies(run)):
@@ -190,7 +189,7 @@ def _filled(text: str, run: Run, index: tuple[int, ...]) -> str:
     )
 
 
-def skipped_steps(skipped: Any) -> Iterator[str]:
+def skipped_steps(skipped: Numbers) -> Iterator[str]:
     if count := np.max(skipped):
         yield (
             f"skipped {count} steps on which the constraint or a gradient was not finite. "

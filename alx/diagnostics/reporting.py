@@ -15,6 +15,8 @@ from alx.measurement.measurement import checked, one_class
 from alx.multipliers.state import DualState, pair_up
 from alx.wrappers.constrained import ConstrainedState
 
+Tolerance = float | dict[str, float] | None
+
 COLUMNS = "constraint", "element", "value", "count", "low", "high", "multiplier", "status"
 PRINTED = 200  # The most rows of an audit that are printed.
 
@@ -143,7 +145,7 @@ def _row(name: str, verdict: Verdict) -> tuple[str, ...]:
 
 
 def report(
-    duals_or_opt_state: PyTree, values: PyTree = None, *, tolerance: Any = None, confidence: float | None = None
+    duals_or_opt_state: PyTree, values: PyTree = None, *, tolerance: Tolerance = None, confidence: float | None = None
 ) -> Report:
     """Say whether each constraint holds, and what looks wrong with the run. Call it outside jit.
 
@@ -212,14 +214,14 @@ def _judge_dual(
     return verdict, findings.Run(name, state, recent, evidence.status, tolerance)
 
 
-def _alpha(states: dict[str, Any], given: dict[str, Any], confidence: float) -> float:
+def _alpha(states: dict[str, rule.State], given: dict[str, Any], confidence: float) -> float:
     duals = {name: state for name, state in states.items() if isinstance(state, DualState)}
     if not given or any(entry is None for entry in given.values()):
         raise ValueError(f"confidence is about a held-out sample, so it needs values for each of {list(duals)}.")
     return rule.alpha_of(duals, confidence)
 
 
-def _given(tree: PyTree, states: dict[str, Any], values: PyTree) -> dict[str, Any]:
+def _given(tree: PyTree, states: dict[str, rule.State], values: PyTree) -> dict[str, Any]:
     """Each dual state's entry of `values`, which has the structure of the duals."""
     if values is None:
         return {}
@@ -235,7 +237,7 @@ def _given(tree: PyTree, states: dict[str, Any], values: PyTree) -> dict[str, An
     return {name: entry for name, (_, _, entry) in zip(names, entries, strict=True)}
 
 
-def _tolerances(tolerance: Any, names: list[str]) -> dict[str, Any]:
+def _tolerances(tolerance: Tolerance, names: list[str]) -> dict[str, Any]:
     by_name = tolerance if isinstance(tolerance, dict) else dict.fromkeys(names, tolerance)
     if unknown := set(by_name) - set(names):
         raise ValueError(f"tolerance names {sorted(unknown)}, but the constraints are {names}.")

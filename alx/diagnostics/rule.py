@@ -53,7 +53,7 @@ def excess_of(state: DualState, value: Array) -> Array:
     return excess_over(state.kind, state.bound, value, value)
 
 
-def tolerance_of(state: DualState, given: Any = None) -> Array:
+def tolerance_of(state: DualState, given: float | None = None) -> Array:
     """The excess at which each element still holds: `given`, or a thousandth of the bound.
 
     A bound of 0 has no size, so the greatest distance from it seen stands in, up to 1, so that one wild value

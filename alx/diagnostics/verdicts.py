@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from alx.diagnostics.estimates import Estimate, of_history
+from alx.diagnostics.estimates import Estimate, Numbers, of_history
 from alx.diagnostics.rule import sides_of, tolerance_of
 from alx.measurement.measurement import Measurement, from_probabilities
 from alx.measurement.uncertainty import rows_needed
@@ -73,11 +74,11 @@ class Evidence(NamedTuple):
 
     estimate: Estimate
     status: np.ndarray
-    count: Any
-    doubts: dict[str, Any]
+    count: ArrayLike
+    doubts: dict[str, ArrayLike]
 
 
-def outside(state: DualState, low: Any, high: Any = None) -> np.ndarray:
+def outside(state: DualState, low: Numbers, high: Numbers | None = None) -> np.ndarray:
     """The excess of a value, or of the worst point from `low` to `high`."""
     return excess_over(state.kind, np.asarray(state.bound, float), low, low if high is None else high)
 
@@ -88,14 +89,14 @@ def history_of(state: DualState) -> tuple[History, np.ndarray]:
     return jax.tree.map(lambda array: np.asarray(array, float), (state.history, count))
 
 
-def _status(state: DualState, estimate: Estimate, tolerance: Any) -> np.ndarray:
+def _status(state: DualState, estimate: Estimate, tolerance: Numbers) -> np.ndarray:
     """An element holds if its whole interval does, and is violated if none of it does."""
     most, least = outside(state, estimate.low, estimate.high), outside(state, estimate.high, estimate.low)
     broken = ~(least <= tolerance) | (np.isinf(estimate.low) & (estimate.low == estimate.high))
     return np.select([broken, most > tolerance, most >= -tolerance], [VIOLATED, UNKNOWN, BINDING], SLACK)
 
 
-def by_values(state: DualState, estimate: Estimate, measured: Measurement, tolerance: Any) -> Evidence:
+def by_values(state: DualState, estimate: Estimate, measured: Measurement, tolerance: Numbers) -> Evidence:
     is_meaningless, status = bool(from_probabilities(measured)), _status(state, estimate, tolerance)
     doubts = {
         "Its logits all lie from 0 to 1, as probabilities do. Pass the scores before the sigmoid.": is_meaningless,
@@ -113,7 +114,7 @@ def by_values(state: DualState, estimate: Estimate, measured: Measurement, toler
     return Evidence(estimate, np.where(is_meaningless, UNKNOWN, status), count, doubts)
 
 
-def by_history(state: DualState, tolerance: Any) -> Evidence:
+def by_history(state: DualState, tolerance: Numbers) -> Evidence:
     (history, count), default = history_of(state), np.asarray(tolerance_of(state))
     # To be feasible every element must pass, so they cannot be lucky one at a time; to be violated, they can.
     alone, among_all = (of_history(history, count, default, chances) for chances in (1, sides_of(state)))
@@ -153,7 +154,7 @@ def diverges(state: DualState) -> np.ndarray:
     return is_record & is_far & (latest / 2 < previous) & (previous < latest) & (count >= 4 * FEWEST)
 
 
-def worst_of(state: DualState, estimate: Estimate, among: Any) -> tuple[int, ...]:
+def worst_of(state: DualState, estimate: Estimate, among: Numbers | bool) -> tuple[int, ...]:
     """The index of the element that is furthest outside, or has no value."""
     excess = np.nan_to_num(outside(state, estimate.value), nan=np.inf, posinf=np.inf)
     return tuple(map(int, np.unravel_index(np.argmax(np.where(among, excess, -np.inf)), state.shape)))
@@ -163,7 +164,7 @@ def verdict_of(state: DualState, evidence: Evidence, names: Any) -> Verdict:
     status = evidence.status
     worst = worst_of(state, evidence.estimate, status == status.max())
 
-    def at_worst(array: Any) -> Any:
+    def at_worst(array: ArrayLike) -> Any:
         return np.broadcast_to(array, state.shape)[worst].item()
 
     value, error, low, high = map(at_worst, evidence.estimate)
@@ -188,13 +189,13 @@ def verdict_of(state: DualState, evidence: Evidence, names: Any) -> Verdict:
     )
 
 
-def _bound_text(kind: str, low: Any, high: Any) -> str:
+def _bound_text(kind: str, low: float, high: float) -> str:
     texts = {"at_most": f"<= {high:.6g}", "at_least": f">= {low:.6g}", "equal_to": f"== {low:.6g}"}
     return texts.get(kind, f"[{low:.6g}, {high:.6g}]")
 
 
 def with_what_a_sample_shows(
-    verdict: Verdict, state: DualState, evidence: Evidence, measured: Measurement, tolerance: Any, alpha: float
+    verdict: Verdict, state: DualState, evidence: Evidence, measured: Measurement, tolerance: Numbers, alpha: float
 ) -> Verdict:
     """Add the tightest bound that the sample certifies and, if the claim cannot be made, the rows that it lacks."""
     value, _, low, high = evidence.estimate

@@ -73,14 +73,16 @@ class _Beta(NamedTuple):
     a: Any
     b: Any
 
-    def exceeded(self, chance: Any) -> Any:
+    def exceeded(self, chance: float | np.ndarray) -> np.ndarray:
         return self.start + self.width * special.betainccinv(self.a, self.b, chance)
 
-    def chance_above(self, x: Any) -> Any:
+    def chance_above(self, x: np.ndarray) -> np.ndarray:
         return special.betainc(self.b, self.a, np.clip(1 - (x - self.start) / self.width, 0, 1))
 
 
-def rows_needed(measured: Measurement, alpha: float, among: Any, floor: Any, ceiling: Any) -> dict[str, int]:
+def rows_needed(
+    measured: Measurement, alpha: float, among: np.ndarray, floor: np.ndarray, ceiling: np.ndarray
+) -> dict[str, int]:
     """How many more rows each group needs, if they are like its present ones, for the intervals to fit their ranges.
 
     For each element `among` those chosen, this bisects on the number of rows that both its groups are raised to.
@@ -151,7 +153,7 @@ def _pessimistic_mean(m: Moments) -> _Beta:
     return jax.tree.map(lambda x, fixed: np.where(varies, x, fixed), beta, _Beta(worst, 0, 1, 1))
 
 
-def _exceeded(terms: _Beta, alpha: float) -> Any:
+def _exceeded(terms: _Beta, alpha: float) -> np.ndarray:
     """What the sum of one or two independent variables, on the last axis, exceeds with chance `alpha`.
 
     Adding two margins in quadrature would be wrong a hundred times too often, for few rows and a small `alpha`.

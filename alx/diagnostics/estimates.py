@@ -22,7 +22,6 @@ MEAN_ERRORS = 4  # The margin of `mean`, in standard errors. It is generous, sin
 UNSEEN = 3  # The number of rare events that the last fifth of the run may be short of.
 LEVEL_ERRORS = 6  # The margin of `level`, whose error is underestimated if the noise is very slow.
 ROUGHNESSES = 24  # The margin of `latest`. It is four deviations of noise with a correlation of 0.99.
-CONVERGED = 0.02  # A last change within this share of the default tolerance shows that the values are exact.
 SHORT_RUN = 60  # A run of this many steps has hardly shown its noise, so some margins are doubled.
 
 
@@ -53,7 +52,7 @@ class Estimate(NamedTuple):
         return Estimate(np.clip(value, low, high), error, low, high).where(agree, recent)
 
 
-def of_history(h: History, count: np.ndarray, tolerance: Numbers, chances: int) -> Estimate:
+def of_history(h: History, count: np.ndarray, chances: int) -> Estimate:
     """The interval of the mean, narrowed by those of the level and of the latest value. `h` holds NumPy arrays.
 
     The margins grow with the number of `chances` that there are to be wrong.
@@ -81,11 +80,7 @@ def of_history(h: History, count: np.ndarray, tolerance: Numbers, chances: int) 
     # An outlier may be a rare event, or the start of a jump that the level does not show yet. So allow for both.
     jumping = estimate._replace(low=np.minimum(estimate.low, h.latest), high=np.maximum(estimate.high, h.latest))
     latest = Estimate.around(h.latest, h.roughness, widening**2 * ROUGHNESSES * h.roughness)
-    estimate = jumping.where(abs(h.latest - h.level) > 4 * h.noise, estimate.narrowed_by(latest))
-
-    # Noise that matters beside the tolerance seldom leaves two values this close, unless it leaves them equal.
-    has_converged = (h.change != 0) & (abs(h.change) <= CONVERGED * tolerance / chances)
-    return Estimate.exactly(h.latest).where(has_converged, estimate).where(count > 0)
+    return jumping.where(abs(h.latest - h.level) > 4 * h.noise, estimate.narrowed_by(latest)).where(count > 0)
 
 
 def quotient(numerator: Numbers, denominator: Numbers) -> np.ndarray:

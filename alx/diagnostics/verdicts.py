@@ -22,6 +22,7 @@ STATUSES: tuple[Status, ...] = ("slack", "binding", "unknown", "violated")  # An
 SLACK, BINDING, UNKNOWN, VIOLATED = range(4)
 
 FEWEST = 5  # The observations that it takes to see whether they are noisy.
+CONVERGED = 0.02  # A last change within this share of the default tolerance shows that the values are exact.
 STALE = 5  # After this many steps in a row with a value that is not finite, earlier values say nothing of the present.
 ONE_CLASS_STEPS = 30  # In so many batches of 32, a class of 1% goes unpredicted once in 15,000 runs.
 MEASURE = "Measure it on all the data, and call report(duals, values)."
@@ -74,7 +75,7 @@ class Evidence(NamedTuple):
 
     estimate: Estimate
     status: np.ndarray
-    count: ArrayLike
+    counts: ArrayLike
     doubts: dict[str, ArrayLike]
 
 
@@ -115,9 +116,13 @@ def by_values(state: DualState, estimate: Estimate, measured: Measurement, toler
 
 
 def by_history(state: DualState, tolerance: Numbers) -> Evidence:
-    (history, count), default = history_of(state), np.asarray(tolerance_of(state))
+    history, count = history_of(state)
+    latest = Estimate.exactly(history.latest)
     # To be feasible every element must pass, so they cannot be lucky one at a time; to be violated, they can.
-    alone, among_all = (of_history(history, count, default, chances) for chances in (1, sides_of(state)))
+    alone, among_all = (
+        latest.where(_has_converged(state, history, chances), of_history(history, count, chances))
+        for chances in (1, sides_of(state))
+    )
     is_stale = state.summary.misses >= STALE
     estimate = alone.where(_status(state, alone, tolerance) < UNKNOWN, among_all).where(~is_stale)
     status = _status(state, estimate, tolerance)
@@ -135,10 +140,19 @@ def by_history(state: DualState, tolerance: Numbers) -> Evidence:
     }
     status = np.where(count < FEWEST, UNKNOWN, np.where(is_constant | in_turns, np.maximum(status, UNKNOWN), status))
     # At the very start, and in a run that diverges, there is no noise to allow for. A value outside is then violated.
-    latest = Estimate.exactly(history.latest)
     as_it_stands = (state.clock.steps < FEWEST) | diverges(state)
     broken = as_it_stands & np.isfinite(estimate.value) & (_status(state, latest, tolerance) == VIOLATED)
     return Evidence(latest.where(broken, estimate), np.where(broken, VIOLATED, status), count, doubts)
+
+
+def _has_converged(state: DualState, h: History, chances: int) -> np.ndarray:
+    """Whether the last two different values are closer than noise that matters would often leave them.
+
+    Values away from the bound must also share four digits, since the tiny values between rare events do not.
+    """
+    tolerance, change = np.asarray(tolerance_of(state)), abs(h.change)
+    is_settled = (abs(outside(state, h.latest)) <= tolerance) | (change <= 1e-4 * abs(h.latest))
+    return is_settled & (change > 0) & (change <= CONVERGED * tolerance / chances)
 
 
 def predicts_one_class(state: DualState) -> bool:
@@ -170,7 +184,7 @@ def verdict_of(state: DualState, evidence: Evidence, names: Any) -> Verdict:
     value, error, low, high = map(at_worst, evidence.estimate)
     doubt = next(text for text, applies in evidence.doubts.items() if at_worst(applies))
     labels = None if names is None else np.reshape(np.asarray(names, object), state.shape)
-    elements = evidence.estimate._asdict() | {"count": evidence.count, "multiplier": state.multiplier}
+    elements = evidence.estimate._asdict() | {"count": evidence.counts, "multiplier": state.multiplier}
     return Verdict(
         status=STATUSES[status.max()],
         value=value,

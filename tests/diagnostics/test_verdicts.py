@@ -127,6 +127,11 @@ def test_an_exact_run_whose_last_values_agree_gets_an_answer(end, feasible):
     assert alx.report(seen(end + np.append(rough_start, 3e-6 * noise(5)))).feasible is feasible
 
 
+def test_tiny_values_between_rare_events_are_not_taken_as_exact():
+    events = np.random.default_rng(0).random((10, 1000)) < 0.03
+    assert True not in answers(events + 1e-8 * abs(noise(10, 1000)), 0.02)
+
+
 def test_an_exact_value_that_has_just_left_is_not_feasible():
     assert alx.report(seen([0.5] * 5000 + [1.5])).feasible is None
 

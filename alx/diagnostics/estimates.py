@@ -22,6 +22,7 @@ MEAN_ERRORS = 4  # The margin of `mean`, in standard errors. It is generous, sin
 UNSEEN = 3  # The number of rare events that the last fifth of the run may be short of.
 LEVEL_ERRORS = 6  # The margin of `level`, whose error is underestimated if the noise is very slow.
 ROUGHNESSES = 24  # The margin of `latest`. It is four deviations of noise with a correlation of 0.99.
+OUTLIER = 4  # A value is an outlier if it is this many times the noise from the level.
 SHORT_RUN = 60  # A run of this many steps has hardly shown its noise, so some margins are doubled.
 
 
@@ -52,12 +53,13 @@ class Estimate(NamedTuple):
         return Estimate(np.clip(value, low, high), error, low, high).where(agree, recent)
 
 
-def of_history(h: History, count: np.ndarray, chances: int) -> Estimate:
+def of_history(h: History, count: np.ndarray, chances: int, sides: int) -> Estimate:
     """The interval of the mean, narrowed by those of the level and of the latest value. `h` holds NumPy arrays.
 
-    The margins grow with the number of `chances` that there are to be wrong.
+    The margins grow with the number of `chances` that there are to be wrong. It also takes more to show a move
+    among many `sides` of constraints, since some level is then always far from its mean.
     """
-    widening = special.ndtri(ALPHA / chances) / special.ndtri(ALPHA)
+    widening, among_sides = special.ndtri(ALPHA / np.array([chances, sides])) / special.ndtri(ALPHA)
     slow, fast, spread = rate_of(FIFTH, count), level_rate(count), np.hypot(h.noise, h.wander)
     caution = 1 + SHORT_RUN / np.maximum(count, SHORT_RUN / 2)
     # For independent Gaussian noise this is the noise itself. It is more for noise that persists, and for rare events
@@ -67,20 +69,22 @@ def of_history(h: History, count: np.ndarray, chances: int) -> Estimate:
     # The first error is for independent noise, and the second for noise whose correlation decays exponentially.
     error = np.maximum(h.noise * np.sqrt(slow / 2), h.wander * np.sqrt(slow / fast) * quotient(spread, h.noise))
     # The present value may be wherever the level wanders, however well the mean is known.
-    margin = widening * (np.maximum(MEAN_ERRORS * error, 2 * h.wander) + caution * UNSEEN * slow * 2 * swing)
-    mean = Estimate.around(h.mean, error, margin)
+    margin = np.maximum(widening * MEAN_ERRORS * error, 2 * h.wander) + widening * caution * UNSEEN * slow * 2 * swing
+    mean = Estimate.around(h.mean, error, np.maximum(margin, abs(h.level - h.mean)))
 
     error = swing * np.sqrt(fast / 2)
     level = Estimate.around(h.level, error, widening**2 * caution * LEVEL_ERRORS * error)
-    # A level that has left the mean's interval may not have caught up with the value yet, so allow for twice the move.
-    has_moved, ahead = abs(h.level - h.mean) > margin, 2 * (h.level - h.mean)
+    # A level that has left the mean's margin may not have caught up with the value yet, so allow for twice the move.
+    has_moved, ahead = abs(h.level - h.mean) > among_sides * margin, 2 * (h.level - h.mean)
     moving = level._replace(low=level.low + np.minimum(ahead, 0), high=level.high + np.maximum(ahead, 0))
     estimate = moving.where(has_moved, mean.narrowed_by(level))
 
     # An outlier may be a rare event, or the start of a jump that the level does not show yet. So allow for both.
     jumping = estimate._replace(low=np.minimum(estimate.low, h.latest), high=np.maximum(estimate.high, h.latest))
     latest = Estimate.around(h.latest, h.roughness, widening**2 * ROUGHNESSES * h.roughness)
-    return jumping.where(abs(h.latest - h.level) > 4 * h.noise, estimate.narrowed_by(latest)).where(count > 0)
+    return jumping.where(abs(h.latest - h.level) > among_sides * OUTLIER * h.noise, estimate.narrowed_by(latest)).where(
+        count > 0
+    )
 
 
 def quotient(numerator: Numbers, denominator: Numbers) -> np.ndarray:

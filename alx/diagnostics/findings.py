@@ -11,6 +11,7 @@ import numpy as np
 from alx.diagnostics import verdicts
 from alx.diagnostics.estimates import Numbers, quotient
 from alx.diagnostics.verdicts import BINDING, UNKNOWN, VIOLATED, Evidence
+from alx.methods.auto import Auto
 from alx.multipliers.history import FIFTH, level_rate
 from alx.multipliers.state import DualState
 
@@ -18,6 +19,7 @@ PATIENCE = 100  # The observations before a lasting violation is more than a sta
 OVERSHOOT = 600  # The same for a start from inside, where λ cannot begin to rise until the bound is crossed.
 CRAWL = 10  # A value that needs more than this many runs to reach its bound is not on its way there.
 GROWING = 1.05  # λ over its recent mean. A λ that has grown at a steady pace since the start has 1.1.
+OPPOSED = 1.5  # λ over the ratio of the gradients. A λ that only balances the loss has 1.
 
 
 class Run:
@@ -28,6 +30,8 @@ class Run:
         self.history, self.count = h, count = verdicts.history_of(state)
         self.multiplier, self.loss = abs(np.asarray(state.multiplier, float)), abs(float(state.clock.loss))
         self.spread, self.bound_size = np.hypot(h.noise, h.wander), abs(state.bound).reshape(*state.shape, -1).max(-1)
+        # The size of the loss's gradient over that of the constraint's, or 0 if no gradient has been seen.
+        self.gradient_ratio = float(state.shared_memory.gradient_ratio) if isinstance(state.method, Auto) else 0.0
         # An element that has since been brought inside, as by finish, needs no word on why it was outside.
         self.violated = (recent.status == VIOLATED) & (status >= UNKNOWN)
         # The excess of each average, and the pace at which it falls, per length of the run.
@@ -69,8 +73,17 @@ def is_approaching(run: Run) -> Numbers:
 
 
 def has_not_moved(run: Run) -> Numbers:
-    """But for noise, the value is not a tenth of the way from its worst to the bound."""
-    return run.excess + 2 * run.history.roughness > 0.9 * run.state.summary.peak
+    """But for noise, the value is not a tenth of the way from its worst to the bound. No gradient was seen."""
+    return (run.excess + 2 * run.history.roughness > 0.9 * run.state.summary.peak) & (run.gradient_ratio == 0)
+
+
+def is_held_against_another(run: Run) -> Numbers:
+    """The bound holds, but only under a λ that keeps growing, or one that is more than the loss accounts for."""
+    price, status = abs(run.history.price), run.recent.status
+    is_opposed = not run.state.shape and 0 < OPPOSED * run.gradient_ratio < price
+    return ((status == BINDING) & (run.multiplier > GROWING * price)) | (
+        np.isin(status, (BINDING, UNKNOWN)) & is_opposed
+    )
 
 
 def oscillates(run: Run) -> Numbers:
@@ -163,15 +176,14 @@ def dual_findings(runs: list[Run]) -> Iterator[str]:
 def _conflicting(runs: list[Run]) -> list[np.ndarray]:
     """For each state, its elements that are in a conflict.
 
-    When bounds cannot be met together, the multipliers of just those bounds grow without limit. So a conflict is two
-    or more elements that are stuck outside, or one that is stuck and one that a growing multiplier holds on its bound.
+    When bounds cannot be met together, the multipliers of just those bounds push against each other. So a conflict is
+    two or more elements, of which one is stuck outside and the others are stuck too or are held against it.
     """
     stuck = [is_unmet(run) & ~is_capped(run) & ~is_too_weak(run) & ~is_approaching(run) for run in runs]
     # A value that has never changed at all, beside others that have, is cut off from the model.
     moved = [mask & (run.spread > 0) for run, mask in zip(runs, stuck, strict=True)]
     stuck = moved if any(map(np.any, moved)) else stuck
-    held = [(run.recent.status == BINDING) & (run.multiplier > GROWING * abs(run.history.price)) for run in runs]
-    members = list(map(np.logical_or, stuck, held))
+    members = [mask | is_held_against_another(run) for run, mask in zip(runs, stuck, strict=True)]
     is_conflict = any(map(np.any, stuck)) and sum(map(np.sum, members)) > 1
     return [mask & is_conflict for mask in members]
 

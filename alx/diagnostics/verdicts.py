@@ -120,7 +120,7 @@ def by_history(state: DualState, tolerance: Numbers) -> Evidence:
     latest = Estimate.exactly(history.latest)
     # To be feasible every element must pass, so they cannot be lucky one at a time; to be violated, they can.
     alone, among_all = (
-        latest.where(_has_converged(state, history, chances), of_history(history, count, chances))
+        latest.where(_has_converged(state, history, chances), of_history(history, count, chances, sides_of(state)))
         for chances in (1, sides_of(state))
     )
     is_stale = state.summary.misses >= STALE

@@ -116,7 +116,7 @@ def test_only_the_bounds_that_conflict_are_named():
 
 @pytest.mark.parametrize(
     "method",
-    [alx.methods.pid(), *(pytest.param(m(), marks=pytest.mark.slow) for m in (alx.methods.phr, alx.methods.auto))],
+    [alx.methods.auto(), *(pytest.param(m(), marks=pytest.mark.slow) for m in (alx.methods.phr, alx.methods.pid))],
 )
 def test_a_conflict_in_training_is_not_blamed_on_a_missing_gradient(method):
     def terms(w, _):

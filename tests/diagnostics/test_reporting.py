@@ -110,6 +110,7 @@ def test_the_audit_of_a_run_counts_observations_and_includes_projections():
     assert str(audit).endswith("and 101 more rows")
 
 
+@pytest.mark.slow
 def test_a_claim_that_cannot_be_made_gives_the_tightest_bound_and_the_rows_that_it_lacks():
     def judged(bound, islands=50):
         gaps = alx.rates.gaps(parity([1000, 1000, islands // 5], [5000, 5000, islands]))
@@ -122,6 +123,9 @@ def test_a_claim_that_cannot_be_made_gives_the_tightest_bound_and_the_rows_that_
     assert group == "islands" and judged(0.05, 50 + 5 * (more // 5 + 1)) and not judged(0.05, 50 + 5 * (more // 5 - 2))
     assert f"{more} in islands" in verdict.reason and "can certify is [-0." in verdict.reason
     assert "finish" not in verdict.reason
+
+
+def test_a_rate_with_no_events_needs_the_rows_that_clopper_and_pearson_ask():
     unseen = alx.report(alx.at_most(0.01), events(0, 100), confidence=0.95, tolerance=0).constraints["constraint"]
     assert abs(unseen.rows_needed["the sample"] - 199) <= 2 and "<= 0.0296" in unseen.reason  # 1 − 0.05^(1/100).
 

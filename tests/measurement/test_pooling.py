@@ -21,6 +21,7 @@ def measure(scale, logits, labels, groups, weights):
     }
 
 
+@pytest.mark.slow
 def test_batches_pool_to_the_values_intervals_and_gradients_of_all_the_rows():
     def both(scale):
         return measure(scale, *DATA), alx.pool(measure(scale, *batch) for batch in BATCHES)

@@ -1,9 +1,10 @@
-"""What `fit` costs beside a hand-written `lax.scan`, and how long its first call takes.
+"""What `fit` costs beside a hand-written `lax.scan`, how long its first call takes, and what `tries` finds.
 
-Run from the repository's root, with no compilation cache: python -m benchmarks.fit_speed [first_call] [steps]
+Run from the repository's root, with no compilation cache: python -m benchmarks.fit_speed [first_call] [steps] [tries]
 """
 
 import functools
+import itertools
 import time
 
 import jax
@@ -78,5 +79,28 @@ def steps():
         print(f"| {name} | {size} | {1e3 * np.median(scan) / STEPS:.3f} | {np.median(fit / scan):.2f}× |")
 
 
+def tries():
+    """`fit(tries=3)` on the held-out jobs. It picks a setting by the loss, without the marks that it is held to."""
+    from benchmarks.jobs import held_out, scoring, training
+
+    print("| Job | Seed | Setting chosen | Feasible | Quality | Violation | Marks missed |")
+    for seed, name in itertools.product(range(3), held_out.JOBS):
+        job, (first, key) = scoring.job_named(name), jax.random.split(jax.random.key(seed))
+
+        def draw(params, key, step, job=job):  # Unlike the job's own loop, fit draws anew for every gradient step.
+            return job.draw(key, params, step // job.repeats)
+
+        arguments = job.terms, job.init(first), training.duals_of(job), job.optimizer, job.steps * job.repeats, draw
+        result = alx.fit(*arguments, key=key, tries=3, progress=False)
+        entries = np.linspace(0, len(result.history["step"]) - 1, 12 * scoring.STRETCHES).astype(int)
+        path = {
+            constraint: np.multiply.outer(result.history[f"{constraint}/value"][entries], np.ones(np.shape(bound)))
+            for constraint, (_, bound) in job.bounds.items()
+        }
+        _, scores = scoring.judge(name, result.params, path)
+        row = name, seed, result.setting, result.report.feasible, *np.round(scores[:2], 4), scoring.misses(name, scores)
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+
+
 if __name__ == "__main__":
-    timing.main(__doc__, first_call, steps)
+    timing.main(__doc__, first_call, steps, tries)

@@ -143,10 +143,10 @@ def _finish(loop: Loop, result: Fit, arrays: PyTree, confidence: float | None) -
     """`finish` on `arrays`, or on fresh samples if there are none. Nothing here may lose the trained model."""
 
     def terms(model: PyTree, batch: PyTree) -> tuple[Array, PyTree]:
-        model, number = _retract(loop, result, model)[0], batch[0] if arrays is None else loop.steps
+        model, key = _retract(loop, result, model)[0], batch[0] if arrays is None else loop.key
         if loop.draw and arrays is None:  # Each model draws from the same key, so that a rollout follows the model.
-            batch = lax.stop_gradient(loop.draw(model, loop.keys(number)[0], jnp.int32(loop.steps - 1)))
-        return with_plain_loss(*loop.call(model, batch, number, train=False))
+            batch = lax.stop_gradient(loop.draw(model, jax.random.fold_in(key, 0), jnp.int32(loop.steps - 1)))
+        return with_plain_loss(*loop.call(model, batch, key, train=False))
 
     why = _why_diverged(loop, result.history) if result.stopped == "diverged" else "the run was interrupted."
     if not result.stopped and jax.tree.leaves(result.duals):
@@ -169,10 +169,10 @@ def _finish(loop: Loop, result: Fit, arrays: PyTree, confidence: float | None) -
 
 
 def _batches(loop: Loop, arrays: PyTree) -> list[PyTree]:
-    """The arrays in pieces that fit in memory. Without arrays, the number of each sample."""
+    """The arrays in pieces that fit in memory. Without arrays, the key of each sample."""
     if arrays is None:
         is_random = loop.draw or "key" in inspect.signature(loop.terms).parameters
-        return list(loop.steps + np.arange(SAMPLES if is_random else 1, dtype=np.int32)[:, None])
+        return list(jax.random.split(jax.random.fold_in(loop.key, loop.steps), (SAMPLES if is_random else 1, 1)))
     if loop.draw:  # These are held-out rows, in the form of one batch.
         return [arrays]
     starts = range(0, len(jax.tree.leaves(arrays)[0]), loop.rows_at_once)

@@ -37,7 +37,7 @@ class Run(NamedTuple):
 
 
 class Loop:
-    """Trains copies of one model. The bounds, the method's settings and the data are arguments of the chunk."""
+    """Trains copies of one model. The bounds, the settings, the data and the key are arguments of the chunk."""
 
     def __init__(
         self,
@@ -70,26 +70,22 @@ class Loop:
         self.everywhere = None if self.mesh is None else NamedSharding(self.mesh, PartitionSpec())
         self.start, self.chunk = (jax.jit(f, out_shardings=self.everywhere) for f in (self._start, self._chunk))
 
-    def keys(self, number: Array | int) -> Array:
-        """The keys of one step or sample: one for `data`, and one for `terms`."""
-        return jax.random.split(jax.random.fold_in(self.key, number))
-
-    def call(self, model: PyTree, batch: PyTree, number: Array | int, train: bool) -> Any:
+    def call(self, model: PyTree, batch: PyTree, key: Array, train: bool) -> Any:
         """`terms` on a batch, with those of the keywords `key` and `train` that it names."""
         args, signature = (model, batch) if self.has_data else (model,), inspect.signature(self.terms)
         named = {"key", "train"} & (signature.parameters.keys() - signature.bind_partial(*args).arguments)
-        return self.terms(*args, **{name: self.keys(number)[1] if name == "key" else train for name in named})
+        return self.terms(*args, **{name: jax.random.fold_in(key, 1) if name == "key" else train for name in named})
 
     def train(self, duals: PyTree, bar: tqdm) -> tuple[Run, History, str]:
         """The last finite state, the history, and why the run stopped early, if it did."""
-        run, arrays = jax.device_put((self.start(*self.parts[:2], duals), self.arrays), self.everywhere)
+        run, arrays, key = jax.device_put((self.start(*self.parts[:2], duals), self.arrays, self.key), self.everywhere)
         shuffled, length, chunks, stopped = self._shuffled(), RECORDS * self.interval, [], ""
         try:
             for first in range(0, self.steps, length):
                 rows = (
                     np.fromiter(shuffled, (np.int32, self.batch_size), length) if self.batch_size < self.rows else None
                 )
-                following, records, is_finite = self.chunk(run, arrays, rows, first)
+                following, records, is_finite = self.chunk(run, arrays, rows, key, first)
                 needed = math.ceil((self.steps - first) / self.interval)
                 chunks.append({name: np.asarray(column)[:needed] for name, column in records.items()})
                 if not is_finite:
@@ -99,10 +95,12 @@ class Loop:
                 bar.set_postfix_str(_status(chunks[-1]), refresh=False)
                 bar.update(min(length, self.steps - first))
             if not self.rows_at_once:  # The memory that a step takes shows how many rows can be evaluated together.
-                memory: Any = self.chunk.lower(run, arrays, rows, 0).compile().memory_analysis()
+                memory: Any = self.chunk.lower(run, arrays, rows, key, 0).compile().memory_analysis()
                 self.rows_at_once = self.batch_size * max(1, MEMORY // (memory.temp_size_in_bytes + 1))
         except KeyboardInterrupt:
             stopped = "interrupted"
+        for _, state in nodes(run.opt_state, optax.contrib.ScheduleFreeState):  # Its model is an average of its steps.
+            run = run._replace(trainable=optax.contrib.schedule_free_eval_params(state, run.trainable))
         history = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks) if chunks else {}
         return run if self.mesh is None else jax.device_put(jax.device_get(run)), history, stopped
 
@@ -118,12 +116,12 @@ class Loop:
         opt_state = optimizer.init(_trees.copy(trainable))
         return _trees.copy(Run(trainable, model_state, opt_state, opt_state.duals if self.needs_objective else duals))
 
-    def _chunk(self, run: Run, arrays: PyTree, rows: Array | None, first: Array) -> tuple[Run, dict[str, Array], Array]:
+    def _chunk(self, run: Run, arrays: PyTree, rows: Array | None, key: Array, first: Array) -> tuple[Run, dict, Array]:
         """The steps from `first` on. The last chunk stops early, so that it needs no program of its own."""
 
         def step(number: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
             batch = arrays if rows is None else jax.tree.map(lambda x: x[self._shard(rows[number - first])], arrays)
-            run, loss = self._step(carry[0], batch, number)
+            run, loss = self._step(carry[0], batch, key if self.searches else jax.random.fold_in(key, number), number)
             return run, carry[1] + loss
 
         def record(run: Run, start: Array) -> tuple[Run, dict[str, Array]]:
@@ -135,12 +133,12 @@ class Loop:
         run, records = lax.scan(record, run, first + self.interval * jnp.arange(RECORDS))
         return run, records, _trees.all_finite(run.trainable)
 
-    def _step(self, run: Run, batch: PyTree, number: Array) -> tuple[Run, Array]:
+    def _step(self, run: Run, batch: PyTree, key: Array, number: Array) -> tuple[Run, Array]:
         model = self.parts.merge(run.trainable, run.model_state)
-        batch = self._shard(self.draw(model, self.keys(number)[0], number) if self.draw else batch)
+        batch = self._shard(self.draw(model, jax.random.fold_in(key, 0), number) if self.draw else batch)
 
         def terms(model: PyTree) -> Any:
-            return self.call(model, batch, 0 if self.searches else number, train=True)
+            return self.call(model, batch, key, train=True)
 
         def terms_at(trainable: PyTree) -> tuple[Array, PyTree]:
             return with_plain_loss(*terms(self.parts.merge(trainable, run.model_state)))

@@ -224,6 +224,18 @@ def test_data_too_large_to_evaluate_at_once_is_finished_in_pieces(monkeypatch):
     close((result.loss, result.report.constraints["constraint"].value), terms(result.params, (X, Y)), 1e-5)
 
 
+@pytest.mark.slow
+def test_a_schedule_free_optimizer_returns_its_average():
+    w = jnp.zeros(())
+    opt_state = (optimizer := optax.contrib.schedule_free_sgd(0.1)).init(w)
+    result = alx.fit(parabola, w, alx.at_most(9.0, method=ASCENT), optimizer, 5)
+    for _ in range(5):
+        update, opt_state = optimizer.update(2 * (w - 3), opt_state, w)
+        w += update
+    close(result.params, optax.contrib.schedule_free_eval_params(opt_state, w), 1e-5)
+    assert abs(result.params - w) > 0.01
+
+
 def test_a_diverging_run_stops_early_with_a_finite_model():
     result = alx.fit(parabola, 0.0, alx.at_most(1.0, method=ASCENT), optax.sgd(1.1), 100_000, progress=False)
     assert result.stopped == "diverged" and np.isfinite(result.params) and result.history["step"][-1] < 1000

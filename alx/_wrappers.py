@@ -15,9 +15,14 @@ class AddsGradient(abc.ABC):  # noqa: B024
     """Marks the state of a wrapper that adds to the gradient, and so has to run before any projection of it."""
 
 
-def inner_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+def inner_optimizer(
+    optimizer: optax.GradientTransformation | optax.MultiSteps,
+) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an Optax transformation such as optax.adam(1e-3), but got {optimizer!r}.")
+    if isinstance(getattr(optimizer.update, "__self__", None), optax.MultiSteps):
+        # It passes extra arguments on, but its type does not say so, and Optax would drop them.
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     return optax.with_extra_args_support(optimizer)
 
 
@@ -32,7 +37,7 @@ def refuse(state: optax.OptState, reasons: dict[Any, str], wrapper: str) -> None
             raise ValueError(f"optimizer {reason}")
 
 
-def check_function(name: str, function: Any) -> None:
+def check_function(name: str, function: object) -> None:
     if not callable(function):
         raise TypeError(f"{name} must be a function of (params, *constraint_args), but got {function!r}.")
 

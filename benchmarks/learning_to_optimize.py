@@ -1,12 +1,13 @@
-"""`project` as the last layer of a network that learns to solve quadratic programs, beside the `pinet-hcnn` package.
+"""`project` as the last layer of a network that learns to solve DC3's programs, beside the `pinet-hcnn` package.
 
-Run from the repository's root: python -m benchmarks.learning_to_optimize
+Run from the repository's root: python -m benchmarks.learning_to_optimize [section ...]
 
-The family is: minimise ½yᵀQy + pᵀy subject to Ay = b and Gy ≤ h, with 100 variables and 50 constraints of each
-kind. Only b varies. The network maps b to a point, which is projected, and trains on the cost alone.
+The programs are those of Donti, Rolnick and Kolter, DC3: A learning method for optimization with hard constraints,
+ICLR 2021, drawn with their seed. Minimise ½yᵀQy + pᵀy, or ½yᵀQy + pᵀsin(y), subject to Ay = b and Gy ≤ h, with 100
+variables and 50 constraints of each kind. Only b varies. The network maps b to a point, which is projected, and trains
+on the cost alone.
 """
 
-import argparse
 import functools
 import importlib.util
 import itertools
@@ -22,19 +23,28 @@ from scipy import optimize
 import alx
 from benchmarks import timing
 
-VARIABLES, ROWS, BATCH = 100, 50, 256
+VARIABLES, ROWS, BATCH, STEPS = 100, 50, 256, 1000
 TARGET = 1e-5
 
-_random = np.random.default_rng(0)
-Q, P = _random.uniform(size=(2, VARIABLES))
-A, G = _random.normal(size=(2, ROWS, VARIABLES))
+_random = np.random.RandomState(17)
+Q, P = _random.random((2, VARIABLES))
+A = _random.normal(size=(ROWS, VARIABLES))
+TRAIN, VALIDATION, TEST = np.split(_random.uniform(-1, 1, (10_000, ROWS)), [8334, 9167])
+G = _random.normal(size=(ROWS, VARIABLES))
 H = abs(G @ np.linalg.pinv(A)).sum(1)  # So that y = A⁺b is feasible for every b in the cube.
-TRAIN, TUNE, TEST = (_random.uniform(-1, 1, (count, ROWS)) for count in (8192, BATCH, BATCH))
 NETWORK = nn.Sequential([nn.Dense(200), nn.relu, nn.Dense(200), nn.relu, nn.Dense(VARIABLES)])
 
 
-def cost(y):
+def convex(y):
     return 0.5 * y**2 @ Q + y @ P
+
+
+def non_convex(y):
+    return 0.5 * y**2 @ Q + jnp.sin(y) @ P
+
+
+# The mean costs on the test set in the paper's tables 1 and 2: of OSQP or IPOPT, and of DC3.
+PUBLISHED = {convex: (-15.05, -13.46), non_convex: (-11.59, -10.66)}
 
 
 def violation(y, b):
@@ -43,17 +53,21 @@ def violation(y, b):
 
 
 def optimal_cost(b):
-    """Exact: in the variables √Q·y the problem is a projection, which is non-negative least squares."""
+    """Of the convex program. In the variables √Q·y it is a projection, which is non-negative least squares."""
     null, start = np.linalg.svd(A / Q**0.5)[2][ROWS:].T, np.linalg.lstsq(A / Q**0.5, b)[0]
     normals, target = G / Q**0.5 @ null, null.T @ (-P / Q**0.5)
     system, unit = np.vstack([-normals.T, normals @ target - H + G / Q**0.5 @ start]), np.eye(ROWS + 1)[-1]
     residual = system @ optimize.nnls(system, unit)[0] - unit
-    return cost((start + null @ (target - residual[:-1] / residual[-1])) / Q**0.5)
+    return convex((start + null @ (target - residual[:-1] / residual[-1])) / Q**0.5)
 
 
 @jax.vmap
+def with_outcome(y, b):
+    return alx.project(y, lambda y, b: A @ y - b, inequality=lambda y, b: G @ y - H, constraint_args=(b,))
+
+
 def by_alx(y, b):
-    return alx.project(y, lambda y, b: A @ y - b, inequality=lambda y, b: G @ y - H, constraint_args=(b,))[0]
+    return with_outcome(y, b)[0]
 
 
 def by_pinet(iterations, sigma, omega, backward=25):
@@ -70,66 +84,67 @@ def by_pinet(iterations, sigma, omega, backward=25):
     return project
 
 
-def training(layer, tx):
+def training(layer, cost, state=None):
+    tx = optax.adam(optax.cosine_decay_schedule(3e-3, STEPS))
+
     def step(state, b):
         params, opt_state = state
-        updates, opt_state = tx.update(
-            jax.grad(lambda p: cost(layer(NETWORK.apply(p, b), b)).mean())(params), opt_state
-        )
+        gradient = jax.grad(lambda p: cost(layer(NETWORK.apply(p, b), b)).mean())(params)
+        updates, opt_state = tx.update(gradient, opt_state)
         return optax.apply_updates(params, updates), opt_state
 
     params = NETWORK.init(jax.random.key(0), TEST)
-    return timing.Case(step, (params, tx.init(params)), TRAIN[:BATCH])
+    return timing.Case(step, state or (params, tx.init(params)), TRAIN[:BATCH])
 
 
-def tuned_pinet(points, target):
-    """The fewest iterations, with their best σ and ω, at which pinet meets `target` on these points."""
+@functools.cache
+def trained(cost):
+    """The training step with `project` in its final state, and the CPU seconds that training took."""
+    case, start = training(by_alx, cost), time.process_time()
+    for rows in np.random.default_rng(1).integers(len(TRAIN), size=(STEPS, BATCH)):
+        case.state = case.step(case.state, jnp.asarray(TRAIN[rows]))
+    jax.block_until_ready(case.state)
+    return case, time.process_time() - start
+
+
+def costs():
+    print(f"The convex programs' optimal cost, by SciPy: {np.mean([optimal_cost(b) for b in TEST]):.3f}")
+    print("| Programs | Solver | DC3 | alx | Above the solver | Worst violation | Converged | Training, CPU s |")
+    for cost, (solver, dc3) in PUBLISHED.items():
+        case, seconds = trained(cost)
+        y, outcome = jax.jit(with_outcome)(NETWORK.apply(case.state[0], TEST), TEST)
+        mean = cost(np.asarray(y, np.float64)).mean()
+        quality = f"{mean:.3f} | {1 - mean / solver:.2%} | {violation(y, TEST):.1e} | {outcome.converged.mean():.1%}"
+        print(f"| {cost.__name__} | {solver} | {dc3} | {quality} | {seconds:.0f} |", flush=True)
+
+
+def tuned_pinet(points, b):
+    """For each number of iterations, until one meets the target: the least violation, with its σ and ω."""
     layer = by_pinet(0, 1.0, 1.7)
-    for iterations in (25, 50, 75, 100, 150, 200, 400):
-        settings = itertools.product((0.3, 1.0, 3.0, 10.0, 30.0, 100.0), (1.5, 1.7, 1.9))
-        worst, sigma, omega = min((violation(layer(points, TUNE, iterations, s, o), TUNE), s, o) for s, o in settings)
-        if worst < target:
+    for iterations in (50, 100, 200, 400):
+        settings = itertools.product((0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0), (1.5, 1.7, 1.9))
+        worst, sigma, omega = min((violation(layer(points, b, iterations, s, o), b), s, o) for s, o in settings)
+        yield iterations, sigma, omega
+        if worst < TARGET:
             break
-    return iterations, sigma, omega
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--x64", action="store_true")
-    args = parser.parse_args()
-    timing.pin_to_one_core()
-    jax.config.update("jax_enable_x64", args.x64)
-    print(timing.hardware())
-    tx, random = optax.adam(optax.cosine_decay_schedule(3e-3, args.steps)), np.random.default_rng(1)
-    batches = [jnp.asarray(TRAIN[random.integers(len(TRAIN), size=BATCH)]) for _ in range(args.steps)]
-
-    def train(layer):
-        case, start = training(layer, tx), time.process_time()
-        case.state = jax.block_until_ready(functools.reduce(case.step, batches, case.state))
-        return case, time.process_time() - start
-
-    layers = {"alx": by_alx}
-    runs = {"alx": train(by_alx)}
-    if importlib.util.find_spec("pinet"):
-        settings = tuned_pinet(NETWORK.apply(runs["alx"][0].state[0], TUNE), TARGET)
-        for name, chosen in {"pinet, default": (100, 1.0, 1.7), "pinet, tuned": settings}.items():
-            layers[label := "{} ({} iterations, σ = {}, ω = {})".format(name, *chosen)] = by_pinet(*chosen)
-            runs[label] = train(layers[label])
-    else:
-        print("pinet is not installed: pip install --no-deps pinet-hcnn beartype")
-
-    ends = {name: jax.jit(layers[name])(NETWORK.apply(run.state[0], TEST), TEST) for name, (run, _) in runs.items()}
-    times = timing.interleave({name: case for name, (case, _) in runs.items()}, 1, 15)
-    print(f"Optimal cost {np.mean([optimal_cost(b) for b in TEST]):.3f}")
-    print(
-        "| Layer | Held-out cost | Worst violation | Step at the end, ms | Against alx | Training, CPU s | Compile, s |"
-    )
-    for name, (case, seconds) in runs.items():
-        quality = f"{cost(np.asarray(ends[name], np.float64)).mean():.3f} | {violation(ends[name], TEST):.1e}"
-        speed = f"{1e3 * np.median(times[name]):.0f} | {np.median(times[name] / times['alx']):.2f}×"
-        print(f"| {name} | {quality} | {speed} | {seconds:.0f} | {case.compile_time:.0f} |")
+def against_pinet():
+    """A whole training step of the same trained network, with each layer."""
+    if not importlib.util.find_spec("pinet"):
+        return print("pinet is not installed: pip install --no-deps pinet-hcnn beartype")
+    state = trained(convex)[0].state
+    settings = [(100, 1.0, 1.7), *tuned_pinet(NETWORK.apply(state[0], VALIDATION[:BATCH]), VALIDATION[:BATCH])]
+    layers = {"alx": by_alx} | {"pinet, {} iterations, σ = {}, ω = {}".format(*s): by_pinet(*s) for s in settings}
+    ends = {name: jax.jit(layer)(NETWORK.apply(state[0], TEST), TEST) for name, layer in layers.items()}
+    cases = {name: training(layer, convex, state) for name, layer in layers.items()}
+    times = timing.interleave(cases, 1, 25)
+    print("| Layer | Test cost | Worst violation | Step, ms | Against alx | Compile, s |")
+    for name, case in cases.items():
+        quality = f"{convex(np.asarray(ends[name], np.float64)).mean():.3f} | {violation(ends[name], TEST):.1e}"
+        speed = f"{1e3 * np.median(times[name]):.1f} | {np.median(times[name] / times['alx']):.2f}×"
+        print(f"| {name} | {quality} | {speed} | {case.compile_time:.1f} |")
 
 
 if __name__ == "__main__":
-    main()
+    timing.main(__doc__, costs, against_pinet)

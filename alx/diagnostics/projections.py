@@ -10,8 +10,8 @@ from alx.diagnostics.verdicts import Verdict
 from alx.projection.state import ProjectionState, StatusRow
 
 
-def projection_rows(states: dict[str, Any]) -> dict[str, Any]:
-    """The entry of each named constraint of each projection, under the projection's own name."""
+def projection_rows(states: dict[str, Any]) -> dict[str, StatusRow]:
+    """The row of each named constraint of each projection, under the projection's own name."""
     tables = {name: state.roster for name, state in states.items() if isinstance(state, ProjectionState)}
     return {f"{name}/{e.name}" if e.name else name: e for name, table in tables.items() for e in table.entries()}
 

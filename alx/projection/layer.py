@@ -1,7 +1,8 @@
 """`project`, and its derivative."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,20 @@ from jax import Array
 
 from alx import _wrappers
 from alx._trees import PyTree
-from alx.projection.linear_algebra import MAX_ITERATIONS, Vector, where
-from alx.projection.linearization import linearize
-from alx.projection.problem import ConstraintFn, Problem, check_constraints, movable_of_kind, problem_at, solving, trace
-from alx.projection.sqp import Curvature, Found, force, nearest_point
+from alx.projection import norms, sqp
+from alx.projection.linear_algebra import Vector, where
+from alx.projection.problem import (
+    ConstraintFn,
+    Mask,
+    Problem,
+    check_constraints,
+    movable_of_kind,
+    problem_at,
+    solving,
+    trace,
+)
+
+Saved = tuple[sqp.Found, list[Array]]  # The answer and the constraints' constants.
 
 
 class Outcome(NamedTuple):
@@ -20,8 +31,8 @@ class Outcome(NamedTuple):
 
     Attributes:
         residual: The worst violation at the point, in the constraint's own units.
-        converged: Whether the point meets the constraints and no nearer one lies beside it, both to within
-            rounding. It is False for constraints that contradict each other, and may be at a kink.
+        converged: Whether the point was checked to meet the constraints, and to be a strict local minimum of the
+            distance. It is False for constraints that contradict each other, and at most kinks other than a norm's.
     """
 
     residual: Array
@@ -33,14 +44,14 @@ def project(
     equality: ConstraintFn | None = None,
     *,
     inequality: ConstraintFn | None = None,
-    constraint_args: tuple[Any, ...] = (),
-    mask: Any = None,
+    constraint_args: tuple[PyTree, ...] = (),
+    mask: Mask = None,
 ) -> tuple[PyTree, Outcome]:
-    """The nearest point to `x` that meets smooth constraints, and an `Outcome`. Locally, if they are not convex.
+    """The nearest point to `x` that meets the constraints, and an `Outcome`. Locally, if they are not convex.
 
     It runs under `jit` and `vmap`. In reverse mode it is differentiable in `x`, in `constraint_args` and in whatever
-    the constraints close over, by the implicit function theorem. If the constraints cannot all be met, the point
-    is finite and about the least far from them.
+    the constraints close over, by the implicit function theorem. A derivative that cannot be computed is NaN. If
+    the constraints cannot all be met, the point is finite and about the least far from them.
 
     Args:
         x: A pytree of arrays. The point has its structure and its floating-point dtypes; integers become floats.
@@ -60,47 +71,35 @@ def project(
     with jax.default_matmul_precision("highest"):
         problem = problem_at(x, movable_of_kind(mask, x, jnp.number), equality, inequality, args, None)
         program = trace(problem.evaluate, problem.point)
+        affine = problem.is_affine()
 
-    def at(point: Vector, constants: list[Any]) -> Problem:
-        return dataclasses.replace(problem, point=point, evaluate=lambda p: program.run(constants, p))
+    def given(start: Vector, constants: list[Array]) -> Problem:
+        return dataclasses.replace(problem, point=start, evaluate=functools.partial(program.run, constants))
 
-    def forward(start: Vector, constants: list[Any]) -> tuple[tuple[Vector, Outcome], tuple[Found, list[Any]]]:
+    def forward(start: Vector, constants: list[Array]) -> tuple[tuple[Vector, Outcome], Saved]:
         with solving((start, constants)):
-            found = nearest_point(at(start, constants))
-            residual = _worst_violation(at(found.point, constants))
+            found = (sqp.nearest_on_affine if affine else sqp.nearest_on_curved)(given(start, constants))
+            residual = _worst_violation(given(found.point, constants))
         return (found.point, Outcome(residual, found.converged)), (found, constants)
 
-    def backward(saved: tuple[Found, list[Any]], cotangents: tuple[Vector, Outcome]) -> tuple[Vector, list[Any]]:
+    def backward(saved: Saved, cotangents: tuple[Vector, Outcome]) -> tuple[Vector, list[Array]]:
         found, constants = saved
-
-        def conditions(constants: list[Any]) -> tuple[Vector, Vector]:
-            there = at(found.point, constants)
-            return force(there, found.multipliers, found.point), there.evaluate(found.point)
-
         with solving((saved, cotangents)):
-            along, across = _adjoint(at(found.point, constants), found, cotangents[0])
+            there = norms.smoothed(given(found.point, constants), found.point, found.reach).differentiable()
+
+            def conditions(constants: list[Array]) -> tuple[Vector, Vector]:
+                varied = norms.smoothed(given(found.point, constants), found.point, found.reach)
+                return sqp.normal_force(varied, found.multipliers, there.point), varied.evaluate(there.point)
+
+            along, across = sqp.adjoint(there, found, cotangents[0], affine)
             return along, jax.vjp(conditions, constants)[1]((-along, -across))[0]
 
     solve = jax.custom_vjp(lambda start, constants: forward(start, constants)[0])
     solve.defvjp(forward, backward)
-    point, outcome = solve(problem.point, program.constants)
+    point, outcome = solve(problem.point, list(program.jaxpr.consts))
     return problem.put(x, point), jax.lax.stop_gradient(outcome)
 
 
 def _worst_violation(problem: Problem) -> Array:
     residuals = problem.evaluate(problem.moved(problem.point.zeros()))
     return abs(where((residuals < 0) & Vector(problem.is_inequality), 0, residuals)).max()
-
-
-def _adjoint(problem: Problem, found: Found, cotangent: Vector) -> tuple[Vector, Vector]:
-    """The a and b with (I + C)a + Jᵀb = cotangent and Ja = 0, on the binding rows, where C = Σ λᵢ∇²cᵢ.
-
-    This is the derivative of p − x + Jᵀλ = 0 and c = 0. Repeated rows share b, as they share λ.
-    """
-    linear = linearize(problem, MAX_ITERATIONS)
-    working = linear.rows(found.binding)
-    curvature = Curvature(problem, linear, working, found.multipliers)
-    tangent, weights = curvature.resolve(cotangent)
-    along = curvature.newton(tangent).step
-    weights -= curvature.resolve(curvature.bend(along))[1]
-    return along, linear.split(where(working, weights * linear.inverse_norms, 0))

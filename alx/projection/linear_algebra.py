@@ -1,4 +1,4 @@
-"""Vectors whose parts keep their shapes and shardings, and a Krylov solver for them."""
+"""Vectors whose parts keep their shapes and shardings, and the Krylov solvers that work on them."""
 
 import functools
 import operator
@@ -6,17 +6,23 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array, lax
 
 from alx._numerics import ratio
+from alx._trees import select
+
+MAX_ITERATIONS = 5000  # Of one Krylov solve.
 
 
-def _elementwise(operation: Callable[..., Any]) -> Callable[..., "Vector"]:
+def _elementwise(operation: Callable[..., Array]) -> Callable[..., "Vector"]:
     return lambda *operands: each(operation, *operands)
 
 
 class Vector(struct.PyTreeNode):
+    """One vector, kept as a list of arrays. A part may also be a Python value that stands for a whole array."""
+
     parts: list[Any]
 
     __add__ = _elementwise(operator.add)
@@ -37,8 +43,12 @@ class Vector(struct.PyTreeNode):
         return sum(part.size for part in self.parts)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.parts[0].dtype
+
+    @property
+    def eps(self) -> float:
+        return float(jnp.finfo(self.dtype).eps)
 
     def sum(self) -> Array:
         return functools.reduce(jnp.add, map(jnp.sum, self.parts))
@@ -59,64 +69,145 @@ class Vector(struct.PyTreeNode):
         return each(jnp.zeros_like, self)
 
 
-def each(function: Callable[..., Any], *operands: Any) -> Vector:
+Scalar = Array | float
+Operand = Vector | Scalar
+Operator = Callable[[Vector], Vector]
+
+
+def each(function: Callable[..., Array], *operands: Operand) -> Vector:
     """Apply `function` part by part. An operand that is not a Vector goes to every part."""
     count = next(len(x.parts) for x in operands if isinstance(x, Vector))
     columns = [x.parts if isinstance(x, Vector) else [x] * count for x in operands]
     return Vector([function(*row) for row in zip(*columns, strict=True)])
 
 
-def where(condition: Any, if_true: Any, if_false: Any) -> Vector:
+def where(condition: Operand, if_true: Operand, if_false: Operand) -> Vector:
     return each(jnp.where, condition, if_true, if_false)
 
 
-MAX_ITERATIONS = 500  # Of one matrix-free solve.
-
-
-def solve_tolerance(vector: Vector) -> float:
-    return float(jnp.finfo(vector.dtype).eps) ** 0.7  # 1e-5 in float32.
+def irregular(like: Vector) -> Vector:
+    """Numbers between −1 and 1 with no symmetry among them. They cost less to compile than random ones."""
+    phases = Vector([float(i + 1) for i in range(len(like.parts))])
+    indices = each(lambda x: jnp.arange(x.size, dtype=x.dtype).reshape(x.shape), like)
+    return each(jnp.sin, indices * each(jnp.sqrt, indices + 2) + phases)
 
 
 class Iterate(NamedTuple):
+    """The state of a Krylov solver for Ay = b, and its result."""
+
     solution: Vector
     residual: Vector
     direction: Vector
-    image: Vector  # The operator applied to the direction.
-    energy: Array  # r·Ar at the last iteration.
-    stalled: Array  # Whether the residual lies where the operator cannot reach.
+    auxiliary: Vector  # What the solver needs of its last iteration to make the next direction.
+    energy: Array  # The denominator of the next direction's momentum.
+    singular: Array  # Whether it met a direction along which A is not positive.
     converged: Array
     iteration: Array
 
 
-def conjugate_residuals(
-    operator: Callable[[Vector], Vector],
-    b: Vector,
-    guess: Vector | None,
-    max_iterations: int,
-    enough: Array | float = 0.0,
-) -> Iterate:
+def _first(solution: Vector, residual: Vector, goal: Array) -> Iterate:
+    zero, solved = residual.zeros(), residual.norm() <= goal
+    return Iterate(solution, residual, zero, zero, 0 * goal, goal < 0, solved, jnp.zeros((), jnp.int32))
+
+
+def conjugate_residuals(matrix: Operator, b: Vector, goal: Array, max_iterations: int) -> Iterate:
     """A least-squares solution of Ay = b, for A symmetric and positive semi-definite with norm about 1.
 
     Conjugate gradients, as in `jax.scipy.sparse.linalg`, diverge when A is singular and b is not in its
-    range. Repeated rows make it singular, and rounding alone takes b out of its range. It stops early once the
-    residual is the share `enough` of b.
+    range. Repeated rows make it singular, and rounding alone takes b out of its range.
+
+    References:
+        Saad, Iterative Methods for Sparse Linear Systems, 2nd edition, 2003, section 6.8.
     """
-    eps = float(jnp.finfo(b.dtype).eps)
-    goal = jnp.maximum(solve_tolerance(b), enough) * b.norm()
 
     def iterate(last: Iterate) -> Iterate:
-        product = operator(last.residual)
+        product = matrix(last.residual)
         energy = last.residual.dot(product)
-        stalled = ~(energy > eps * last.residual.dot(last.residual))
+        singular = ~(energy > b.eps * last.residual.dot(last.residual))
         momentum = ratio(energy, last.energy)
-        direction, image = last.residual + last.direction * momentum, product + last.image * momentum
-        length = jnp.where(stalled, 0, ratio(energy, image.dot(image)))
+        direction, image = last.residual + last.direction * momentum, product + last.auxiliary * momentum
+        length = jnp.where(singular, 0, ratio(energy, image.dot(image)))
         solution, residual = last.solution + direction * length, last.residual - image * length
-        converged = stalled | (residual.norm() <= goal)
-        return Iterate(solution, residual, direction, image, energy, stalled, converged, last.iteration + 1)
+        converged = singular | (residual.norm() <= goal)
+        return Iterate(solution, residual, direction, image, energy, singular, converged, last.iteration + 1)
 
-    zero = b.zeros()
-    solution, residual = (zero, b) if guess is None else (guess, b - operator(guess))
-    solved = ~(residual.norm() > goal)
-    start = Iterate(solution, residual, zero, zero, 0 * goal, goal < 0, solved, jnp.zeros((), jnp.int32))
-    return lax.while_loop(lambda state: ~state.converged & (state.iteration < max_iterations), iterate, start)
+    return lax.while_loop(lambda s: ~s.converged & (s.iteration < max_iterations), iterate, _first(b.zeros(), b, goal))
+
+
+def projected_conjugate_gradients(matrix: Operator, project: Operator, b: Vector) -> Iterate:
+    """Minimise ½y·Ay − b·y over the range of `project`. It stops at a `direction` along which A is not positive.
+
+    References:
+        Gould, Hribar and Nocedal, On the solution of equality constrained quadratic programming problems arising
+        in optimization, SIAM Journal on Scientific Computing 23(4), 2001.
+    """
+    goal = 16 * b.eps * b.norm()
+
+    def iterate(last: Iterate) -> Iterate:
+        energy = last.residual.dot(last.residual)
+        direction = last.residual + last.direction * ratio(energy, last.energy)
+        image = matrix(direction)
+        singular = ~(direction.dot(image) > 16 * b.eps * direction.dot(direction))
+        length = jnp.where(singular, 0, ratio(energy, direction.dot(image)))
+        solution, residual = last.solution + direction * length, project(last.residual - image * length)
+        converged = ~singular & (residual.norm() <= goal)
+        return Iterate(solution, residual, direction, image, energy, singular, converged, last.iteration + 1)
+
+    start = _first(b.zeros(), project(b), goal)
+    return lax.while_loop(lambda s: ~s.converged & ~s.singular & (s.iteration < MAX_ITERATIONS), iterate, start)
+
+
+def bounded_conjugate_gradients(
+    matrix: Operator,
+    b: Vector,
+    bounded: Vector,
+    guess: Vector,
+    damping: Scalar,
+    floor: Scalar,
+    limit: int,
+) -> Iterate:
+    """Minimise ½y·(A + damping)y − b·y with y ≥ 0 where `bounded`, for A as in `conjugate_residuals`.
+
+    Each iteration lowers the objective, so it cannot cycle, and may fix or free any number of elements. If there is no
+    minimum, it starts again with a little damping and sets `singular`. It ends when the residual is negligible beside
+    b or under `floor`, or after `limit` iterations.
+
+    References:
+        Dostál and Schöberl, Minimizing quadratic functions subject to bound constraints with the rate of convergence
+        and finite termination, Computational Optimization and Applications 30, 2005. The directions here follow
+        Polak and Ribière, and do not restart when the set of free elements changes.
+    """
+    goal = jnp.maximum(4 * b.eps * where(bounded & (b < 0), 0, b).norm(), floor)
+    flat = b.eps**1.5  # Less curvature than this counts as none.
+
+    def iterate(last: Iterate) -> Iterate:
+        y, shift = last.solution, jnp.where(last.singular, 3 * b.eps**0.5, 0) + damping
+        fixed = bounded & ~(y > 0)
+        free, rising = where(fixed, 0, last.residual), where(fixed & (last.residual > 0), last.residual, 0)
+        # Elements leave their bound only when that promises more than moving the free ones does.
+        descent = where(rising.norm() > free.norm(), free + rising, free)
+        momentum = jnp.maximum(ratio(descent.dot(descent - last.auxiliary), last.energy), 0)
+        direction = descent + where(fixed, 0, last.direction) * momentum
+        direction = where(direction.dot(descent) > 0, direction, descent)
+        image = matrix(direction) + direction * shift
+        length = ratio(direction.dot(descent), jnp.maximum(direction.dot(image), flat * direction.dot(direction)))
+
+        # Either stop at the first bound, or go the whole length and clip, whichever lowers the objective more.
+        crossing = bounded & (y + direction * length < 0)
+        limits = where(crossing, each(ratio, y, -direction), length)
+        short = -(-limits).max()
+        stopped = where(crossing & ~(limits > short), -y, direction * short), image * short
+        clipped = where(crossing, -y, direction * length)
+        steps = (clipped, matrix(clipped) + clipped * shift), stopped
+        gains = [step.dot(last.residual - change * 0.5) for step, change in steps]
+        step, change = select(gains[0] > gains[1], *steps)
+        y, residual = y + step, last.residual - change
+
+        converged = where(bounded & ~(y > 0) & (residual < 0), 0, residual).norm() <= goal
+        new = Iterate(y, residual, direction, descent, descent.dot(descent), last.singular, converged, last.iteration)
+        unbounded = ~converged & ~last.singular & (y.dot(b - residual) < flat * y.dot(y))
+        again = _first(b.zeros(), b, goal)._replace(singular=unbounded)
+        return select(unbounded, again, new)._replace(iteration=last.iteration + 1)
+
+    start = _first(guess, b - matrix(guess) - guess * damping, goal)
+    return lax.while_loop(lambda s: ~s.converged & (s.iteration < limit), iterate, start)

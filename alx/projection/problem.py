@@ -1,33 +1,37 @@
 """The user's parameters and constraint functions, as one function from a vector to a vector."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend import core
+from jax.typing import ArrayLike, DTypeLike
 
 from alx import _checks, _replicas
 from alx._replicas import AxisName
 from alx._trees import PyTree, name_of
 from alx._wrappers import call, check_function
-from alx.projection.linear_algebra import Vector, each
+from alx.projection.linear_algebra import Operator, Vector, each, irregular, where
 
 ConstraintFn = Callable[..., PyTree]
+Mask = PyTree | Callable[[PyTree], PyTree] | None  # As in `optax.masked`.
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Problem:
     """The constraints, as a function of just those leaves that they read and that may move.
 
     Attributes:
         point: Those leaves, in float32 or wider.
-        evaluate: The residuals at a point, equalities first, averaged over replicas.
+        evaluate: The residuals at a point, equalities first, averaged over replicas. Under `project` it also
+            takes the keyword `sqrt` of `Program.run`.
         residual_types: The shape of each part of the residuals.
         is_inequality: For each part of the residuals.
         names: Likewise: the keys that lead to it in what the constraint returned.
@@ -38,12 +42,12 @@ class Problem:
     """
 
     point: Vector
-    evaluate: Callable[[Vector], Vector]
+    evaluate: Callable[..., Vector]
     residual_types: Vector
     is_inequality: list[bool]
     names: list[str]
     positions: list[int]
-    storage: list[Any]
+    storage: list[np.dtype]
     axis_name: AxisName
     ready: Array | float = 1.0
 
@@ -57,7 +61,7 @@ class Problem:
             leaves[i] = part.astype(_float_type(leaves[i]))
         return jax.tree.unflatten(structure, leaves)
 
-    def products(self) -> tuple[Vector, Callable[[Vector], Vector], Callable[[Vector], Vector]]:
+    def products(self) -> tuple[Vector, Operator, Operator]:
         """The residuals, x ↦ Jx and y ↦ Jᵀy. Both come from reverse mode, which is all that `custom_vjp` has."""
         residuals, vjp = jax.vjp(self.evaluate, self.point)
 
@@ -67,32 +71,59 @@ class Problem:
         _, transpose = jax.vjp(pull, residuals.zeros())
         return residuals, lambda step: transpose(step)[0], pull
 
+    def differentiable(self) -> "Problem":
+        """The same problem, moved by a few roundings wherever the gradient is not finite, as for a norm at 0.
+
+        In reverse mode 0·∞ is NaN, so one slack inequality with no gradient would spoil every row.
+        """
+        if not any(self.is_inequality):
+            return self
+        residuals, _, pull = self.products()
+        finite = each(jnp.isfinite, pull(residuals.zeros()))
+        size = abs(self.point).max()
+        inwards = where(self.point > 0, -1.0, 1.0) * (2 * self.point.eps * jnp.where(size > 0, size, 1))
+        nudge = (irregular(self.point) + 2) * inwards
+        return dataclasses.replace(self, point=where(finite, self.point, self.point + nudge))
+
+    def is_affine(self) -> bool:
+        """Whether the Jacobian is computed without the point, which is when `vmap` over points leaves it unbatched."""
+
+        def gradient(point: Vector) -> Vector:
+            residuals, vjp = jax.vjp(self.evaluate, point)
+            return vjp(residuals.zeros())[0]
+
+        try:
+            jax.eval_shape(jax.vmap(gradient, out_axes=None), each(lambda part: part[None], self.point))
+        except ValueError:
+            return False
+        return True
+
     def moved(self, step: Vector) -> Vector:
         """Where `step` leads, once the parameters are stored in their own dtypes."""
         return each(_rounded, self.point + step, Vector(self.storage))
 
     def rounding(self, point: Vector, direction: Vector) -> Array:
         """How far along `direction` arithmetic and storage may move `point`, times the direction's length."""
-        errors = [1.5 * float(jnp.finfo(point.dtype).eps) + 0.6 * float(jnp.finfo(dtype).eps) for dtype in self.storage]
+        errors = [1.5 * point.eps + 0.6 * float(jnp.finfo(dtype).eps) for dtype in self.storage]
         return (each(jnp.sum, abs(direction * point)) * Vector(errors)).sum()
 
     def resolution(self) -> Array:
         """How far from a boundary a point that was put on it may seem, through arithmetic and storage."""
         coarsest = max(float(jnp.finfo(dtype).eps) for dtype in self.storage)
-        return 4 * float(jnp.finfo(self.point.dtype).eps) * self.point.norm() + coarsest * abs(self.point).max()
+        return 4 * self.point.eps * self.point.norm() + coarsest * abs(self.point).max()
 
 
-def _float_type(leaf: Any) -> Any:
+def _float_type(leaf: ArrayLike) -> np.dtype:
     dtype = jnp.result_type(leaf)
     return dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.result_type(float)
 
 
-def _rounded(part: Array, dtype: Any) -> Array:
+def _rounded(part: Array, dtype: DTypeLike) -> Array:
     info = jnp.finfo(dtype)  # XLA may drop a cast down and up again; it keeps this.
     return part if dtype == part.dtype else jax.lax.reduce_precision(part, info.nexp, info.nmant)
 
 
-def movable_leaves(mask: Any, params: PyTree, grads: PyTree) -> list[bool]:
+def movable_leaves(mask: Mask, params: PyTree, grads: PyTree) -> list[bool]:
     """For each leaf, whether `mask` lets it move and it has a gradient."""
     shapes = [jax.tree.map(jnp.shape, tree) for tree in (grads, params)]
     if jax.tree.structure(params) != jax.tree.structure(grads) or shapes[0] != shapes[1]:  # type: ignore[operator]
@@ -101,13 +132,13 @@ def movable_leaves(mask: Any, params: PyTree, grads: PyTree) -> list[bool]:
     return [flag and getattr(gradient, "dtype", None) != jax.dtypes.float0 for flag, gradient in flags]
 
 
-def movable_of_kind(mask: Any, params: PyTree, kind: type) -> list[bool]:
+def movable_of_kind(mask: Mask, params: PyTree, kind: type) -> list[bool]:
     """For each leaf, whether `mask` lets it move and its dtype is of this kind."""
     flags = zip(unmasked(mask, params), jax.tree.leaves(params), strict=True)
     return [flag and jnp.issubdtype(jnp.result_type(leaf), kind) for flag, leaf in flags]
 
 
-def unmasked(mask: Any, params: PyTree) -> list[bool]:
+def unmasked(mask: Mask, params: PyTree) -> list[bool]:
     mask = True if mask is None else mask(params) if callable(mask) and not _is_tree_of_bools(mask) else mask
     if not _is_tree_of_bools(mask):
         raise TypeError(f"mask must hold one Python bool per leaf or subtree, as in optax.masked, but got {mask!r}.")
@@ -118,7 +149,7 @@ def unmasked(mask: Any, params: PyTree) -> list[bool]:
         raise ValueError(f"mask must be a prefix of params, {structure}, but is {given}.") from error
 
 
-def _is_tree_of_bools(tree: Any) -> bool:
+def _is_tree_of_bools(tree: PyTree) -> bool:
     return all(isinstance(leaf, bool | np.bool_) for leaf in jax.tree.leaves(tree))
 
 
@@ -134,12 +165,12 @@ def freeze(tree: PyTree, movable: list[bool]) -> PyTree:
     )
 
 
-def _zeros_like(leaf: Any) -> Array:
+def _zeros_like(leaf: ArrayLike) -> Array:
     no_gradient = getattr(leaf, "dtype", None) == jax.dtypes.float0
-    return jnp.zeros(leaf.shape) if no_gradient else jnp.zeros_like(leaf, _float_type(leaf))
+    return jnp.zeros(np.shape(leaf)) if no_gradient else jnp.zeros_like(leaf, _float_type(leaf))
 
 
-def check_constraints(equality: Any, inequality: Any) -> None:
+def check_constraints(equality: ConstraintFn | None, inequality: ConstraintFn | None) -> None:
     if equality is None and inequality is None:
         raise ValueError("equality and inequality are both None. Give at least one of them.")
     for name, function in {"equality": equality, "inequality": inequality}.items():
@@ -160,7 +191,7 @@ def problem_at(
     movable: list[bool],
     equality: ConstraintFn | None,
     inequality: ConstraintFn | None,
-    args: tuple[Any, ...],
+    args: tuple[PyTree, ...],
     axis_name: AxisName,
 ) -> Problem:
     leaves, structure = jax.tree.flatten(params)
@@ -197,11 +228,11 @@ def problem_at(
     )
 
 
-def _is_narrow(leaf: Any) -> bool:
+def _is_narrow(leaf: ArrayLike) -> bool:
     return jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and jnp.result_type(leaf).itemsize < 4
 
 
-def _checked(name: str, residuals: PyTree, dtype: Any) -> PyTree:
+def _checked(name: str, residuals: PyTree, dtype: DTypeLike) -> PyTree:
     for part in jax.tree.leaves(residuals):
         if not jnp.issubdtype(jnp.result_type(part), jnp.floating):
             raise TypeError(
@@ -211,30 +242,53 @@ def _checked(name: str, residuals: PyTree, dtype: Any) -> PyTree:
     return jax.tree.map(lambda part: jnp.asarray(part, dtype), residuals)
 
 
-def _parts(residuals: PyTree) -> list[Any]:
+def _parts(residuals: PyTree) -> list[Array]:
     return [part for part in jax.tree.leaves(residuals) if part.size]
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def _name(path: jax.tree_util.KeyPath) -> str:
     """The path from its first key on. Places in a tuple or a list alone make no name."""
     return name_of(list(itertools.dropwhile(lambda key: isinstance(key, jax.tree_util.SequenceKey), path)))
 
 
 class Program(NamedTuple):
-    run: Callable[..., PyTree]  # Of `constants`, then the function's own arguments.
-    constants: list[Any]  # Unlike those of `jax.closure_convert`, they include traced integers.
+    """A function traced once: which inputs it reads, and the arrays that it closes over."""
+
+    jaxpr: core.ClosedJaxpr
     reads: tuple[PyTree, ...]  # For each leaf of each argument, whether anything reads it.
     types: PyTree  # The shapes and dtypes of the result.
 
+    def run(self, constants: list[Array], *args: PyTree, sqrt: Callable[[Array], Array] | None = None) -> PyTree:
+        """Call the function with `constants` in place of `jaxpr.consts`, and with `sqrt` for its square roots."""
+        results = _interpret(self.jaxpr, [*constants, *jax.tree.leaves(args)], sqrt)
+        return jax.tree.unflatten(jax.tree.structure(self.types), results)
+
 
 def trace(function: Callable[..., PyTree], *args: PyTree) -> Program:
-    jaxpr: Any
+    """Unlike `jax.closure_convert`, it counts traced integers among the constants."""
     jaxpr, types = jax.make_jaxpr(function, return_shape=True)(*args)
-    read = {id(v) for equation in jaxpr.eqns for v in equation.invars} | set(map(id, jaxpr.outvars))
-    reads = jax.tree.unflatten(jax.tree.structure(args), [id(variable) in read for variable in jaxpr.invars])
+    read = {id(v) for equation in jaxpr.eqns for v in equation.invars} | set(map(id, jaxpr.jaxpr.outvars))
+    return Program(
+        jaxpr, jax.tree.unflatten(jax.tree.structure(args), [id(v) in read for v in jaxpr.jaxpr.invars]), types
+    )
 
-    def run(constants: list[Any], *args: PyTree) -> PyTree:
-        results = jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args))
-        return jax.tree.unflatten(jax.tree.structure(types), results)
 
-    return Program(run, list(jaxpr.consts), reads, types)
+def _interpret(closed: core.ClosedJaxpr, inputs: list[Array], sqrt: Callable[[Array], Array] | None) -> list[Array]:
+    values = dict(zip([*closed.jaxpr.constvars, *closed.jaxpr.invars], inputs, strict=True))
+
+    def read(variables: Sequence[core.Var | core.Literal]) -> list[Array]:
+        return [v.val if isinstance(v, core.Literal) else values[v] for v in variables]
+
+    for equation in closed.eqns:
+        if sqrt and equation.primitive.name == "sqrt":
+            results = [sqrt(*read(equation.invars))]
+        elif sqrt and equation.primitive.name == "jit":  # As in `jnp.linalg.norm`.
+            results = _interpret(
+                equation.params["jaxpr"], [*equation.params["jaxpr"].consts, *read(equation.invars)], sqrt
+            )
+        else:
+            variables = list(dict.fromkeys(v for v in equation.invars if isinstance(v, core.Var)))
+            alone = closed.jaxpr.replace(constvars=[], invars=variables, outvars=equation.outvars, eqns=[equation])
+            results = jax.core.eval_jaxpr(alone, [], *read(variables))
+        values |= zip(equation.outvars, results, strict=True)
+    return read(closed.jaxpr.outvars)

@@ -1,11 +1,12 @@
-"""The nearest point that meets the constraints, by sequential quadratic programming.
+"""The nearest point p to x that meets the constraints, by sequential quadratic programming, and its derivative.
 
-Each round finds the rows that bind with one number standing for the Hessian, turns that step into Newton's along
-those rows, and lands it as `projected` does. For flat constraints the first round is the answer, and the second
-confirms it.
+At the answer, p − x + Jᵀλ = 0 and c = 0 on the rows that bind, λ ≥ 0 on inequalities, and the Hessian
+H = I + Σ λᵢ∇²cᵢ is positive along the binding rows. A point counts as converged only once all of that is checked.
+
+References:
+    Nocedal and Wright, Numerical Optimization, 2nd edition, 2006, chapter 18.
 """
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -15,170 +16,230 @@ from jax import Array, lax
 
 from alx._numerics import ratio
 from alx._trees import all_finite, select
-from alx.projection.active_set import nearest
-from alx.projection.gauss_newton import Retraction, Target, distance, evaluation_error, retract, unmet_parts
-from alx.projection.linear_algebra import MAX_ITERATIONS, Vector, conjugate_residuals, each, where
-from alx.projection.linearization import Linearization, distances, linearize
+from alx.projection import norms
+from alx.projection.linear_algebra import Operator, Vector, each, irregular, projected_conjugate_gradients, where
+from alx.projection.linearization import FAR, Affine, Linearization, linearize
 from alx.projection.problem import Problem
+from alx.projection.retraction import evaluation_error, unmet_parts
 
 MAX_OUTER_ITERATIONS = 200
-PATIENCE = 4  # Rounds with no progress before it gives up. Every other one leaves out Newton's turn.
-STRIDE = 0.3  # What Newton's turn may add, as a share of the distance from x. Longer ones jump to other minima.
-SETTLED = 16  # A Newton step within this many roundings of the point is the last.
+PATIENCE = 20  # It gives up after this many steps in a row that are negligible, yet do not pass the checks.
+TRUST = 0.3  # The longest step along the constraints, as a share of ‖p − x‖. Longer ones jump to other minima.
+REFINEMENT = 8  # By this factor each pass over affine constraints is more precise than the last.
 
 
 class Found(NamedTuple):
     point: Vector
     multipliers: Vector  # λ, in the layout of the residuals.
     binding: Vector  # Likewise.
+    reach: Array  # See `norms.smoothed`.
     converged: Array
+
+
+def _unsolved(problem: Problem) -> Found:
+    rows = problem.evaluate(problem.point).zeros()
+    return Found(problem.point, rows, rows > 0, rows.sum(), rows.sum() > 0)
+
+
+def _binding(linear: Linearization, working: Vector | None) -> Vector:
+    return linear.split(where(True if working is None else working, linear.inverse_norms, 0) > 0)
+
+
+def _weights(linear: Linearization, found: Found) -> Vector:
+    """The multipliers of the unit rows."""
+    return each(ratio, linear.rows(found.multipliers), linear.inverse_norms)
+
+
+def _is_feasible(problem: Problem, linear: Linearization, point: Vector, rounding: Array) -> Array:
+    return ~unmet_parts(linear, problem.evaluate(point), rounding, functools.partial(evaluation_error, point)).any()
+
+
+def nearest_on_affine(problem: Problem) -> Found:
+    """One quadratic program gives the answer, but with an error in proportion to ‖p − x‖.
+
+    Every point between x and the answer has the same projection. So each further pass projects a much nearer one.
+    """
+    linear, start = linearize(problem, affine=True), problem.point
+
+    def refine(last: tuple[Found, Array, Array]) -> tuple[Found, Array, Array]:
+        found, share, _ = last
+        target, floor = (start - found.point) * share, start.eps * found.point.norm() / 4
+        offset, guess = linear.distances(problem.evaluate(found.point)), _weights(linear, found) * share
+        solution, working = linear.nearest(linear.coordinates(target), offset, guess=guess, floor=floor)
+        step = target + linear.step(solution.change)
+        point, size = found.point + step, target.norm() + step.norm()
+        solved = solution.converged & (solution.residual.norm() <= linear.precision * size + 16 * floor)
+        # The first pass knows the multipliers best. Those of a later one are smaller, beside the same rounding.
+        multipliers = linear.split(solution.multipliers * linear.inverse_norms)
+        first = found._replace(multipliers=multipliers, binding=_binding(linear, working), converged=solved)
+        found = select(share == 1, first, found._replace(converged=found.converged & solved))
+        return found._replace(point=point), share / REFINEMENT, (size > point.norm() / 4) & (share > start.eps**0.7)
+
+    blank = _unsolved(problem)
+    found = lax.while_loop(lambda last: last[-1], refine, (blank, blank.reach + 1, linear.finite))[0]
+    rounding = start.eps * (found.point.norm() + start.eps**0.5 * (start - found.point).norm())
+    return found._replace(converged=found.converged & _is_feasible(problem, linear, found.point, rounding))
+
+
+def normal_force(problem: Problem, multipliers: Vector, point: Vector) -> Vector:
+    """Jᵀλ at `point`."""
+    return jax.vjp(problem.evaluate, point)[1](multipliers)[0]
+
+
+def _hessian(problem: Problem, multipliers: Vector) -> Operator:
+    """The product with H. It needs reverse mode only."""
+    second_derivative = jax.vjp(lambda point: normal_force(problem, multipliers, point), problem.point)[1]
+    return lambda vector: vector + second_derivative(vector)[0]
+
+
+def _decompose(linear: Linearization, working: Vector | None, vector: Vector) -> tuple[Vector, Vector, Array]:
+    """The tangent part of `vector`, the weights of the unit rows that make up the rest, and whether it converged."""
+    target, zero = linear.coordinates(vector), linear.inverse_norms.zeros()
+    if isinstance(linear, Affine) and working is not None:  # `solve` would factor each member's working rows.
+        solution, _ = linear.nearest(target, where(working, zero, -FAR), held=working)
+    else:
+        solution = linear.solve(working, target, zero, 0.0)
+    return vector + linear.step(solution.change), solution.multipliers, solution.converged
 
 
 class OuterIterate(NamedTuple):
     found: Found
-    stiffness: Array
-    least_slope: Array
-    waited: Array
+    relaxation: list[Array]  # See `norms.smoothed`.
+    stiffness: Array  # The size of H along the last step.
+    price: Array  # Of a violation, in the line search.
+    share: Array  # Of the last step, that the line search took.
+    stationary: Array  # How many steps in a row found the point stationary.
+    waited: Array  # How many steps in a row were negligible.
     number: Array
-    done: Array
 
 
-class Proposal(NamedTuple):
-    step: Vector
-    working: Vector | None
-    weights: Vector  # The multipliers of the unit rows, after the step.
-    slope: Array  # What is left of the conditions for a nearest point, as a length.
-    stiffness: Array
-    solved: Array  # Whether the linear solves converged.
-    is_newton: Array
-
-
-def nearest_point(problem: Problem) -> Found:
-    start = problem.point
-    problem = dataclasses.replace(problem, storage=[start.dtype] * len(start.parts))
+def nearest_on_curved(problem: Problem) -> Found:
+    """Each iteration picks the binding rows with a multiple of I for H, and takes Newton's step on those rows."""
+    start, eps = problem.point, problem.point.eps
 
     def advance(last: OuterIterate) -> OuterIterate:
-        here = dataclasses.replace(problem, point=last.found.point)
-        linear, back, resolution = (
-            linearize(here, MAX_ITERATIONS, to_rounding=True),
-            start - here.point,
-            here.resolution(),
+        point, back = last.found.point, start - last.found.point
+        travelled = back.norm()
+        # An apex at the origin has no size but the distance from x. A ball is solved before that could blunt it.
+        reach = point.norm() + jnp.where(last.number < 8, 0, travelled / 8)
+        here = norms.smoothed(problem, point, reach, last.relaxation).differentiable()
+        linear = linearize(here)
+        offset, rounding = linear.distances(linear.residuals), here.resolution() + eps * travelled
+        weights = _weights(linear, last.found)
+        # Under a greater stiffness, rounding in the residuals would outweigh the multipliers in choosing the rows.
+        stiffness = jnp.clip(last.stiffness, eps**0.5, 1 + ratio(1e-4 * travelled, here.resolution()))
+        target, floor = linear.coordinates(back) / stiffness, eps * point.norm() / 4
+        program, working = linear.nearest(target, offset, guess=weights / stiffness, floor=floor)
+
+        # The multipliers are those that best explain x − p. Correcting the last ones loses less to rounding.
+        weights = where(True if working is None else working, weights, 0)
+        tangent, correction, solved = _decompose(linear, working, back - linear.step(linear.transpose(weights)))
+        weights += correction
+        wrong_sign = where((weights < 0) & linear.is_inequality, weights, 0)  # There the program's own serve for H.
+        multipliers = linear.split(
+            where(wrong_sign < 0, program.multipliers * stiffness, weights) * linear.inverse_norms
         )
-        travelled, away = back.norm(), distance(linear, linear.residuals)
-        step, working, weights, slope, stiffness, solved, is_newton = _propose(here, linear, back, last)
-        error = linear.precision * (travelled + weights.norm())  # Of a solve. Nearly dependent rows have great weights.
-        step = where(step.norm() * stiffness > error, step, 0)
-        price = 2 * (weights.norm() + travelled + away)
+        hessian = _hessian(here, multipliers)
 
-        def move(landing: Retraction) -> Vector:
-            return here.moved(landing.taken(linear, step)) - here.point
+        # Between rows that cannot both be met, the undamped step is long and useless.
+        normal = linear.step(linear.solve(working, None, offset, jnp.where(last.share < 1 / 64, 0.3, 0)).change)
+        force = tangent - _decompose(linear, working, hessian(normal))[0]
+        force = where(force.norm() > 8 * eps * (travelled + weights.norm()), force, 0)
+        # At a stationary point, a solve for an arbitrary right-hand side finds any direction of negative curvature.
+        # With norms, a step with no relaxation must first confirm that the point is stationary.
+        probing = last.stationary > min(len(last.relaxation), 1)
+        project = lambda vector: _decompose(linear, working, vector)[0]  # noqa: E731
+        newton = projected_conjugate_gradients(hessian, project, where(probing, irregular(point), force))
+        longest = TRUST * travelled + normal.norm()
+        escape = newton.direction * ratio(longest, newton.direction.norm())
+        along = where(newton.singular, escape, 0) + where(probing, 0, newton.solution)
+        step = normal + along * jnp.minimum(ratio(longest, along.norm()), 1)
 
-        def gain(landing: Retraction) -> Array:
-            """The fall in ½‖p − x‖² + price·distance, which is least at the answer."""
-            nearer = move(landing).dot(back - move(landing) * 0.5)
-            return nearer + price * (away - distance(linear, landing.residuals))
+        needed = ratio(normal.dot(normal) / 2 - step.dot(back), linear.violated(offset).norm() + here.resolution())
+        price = jnp.maximum(2 * jnp.maximum(weights.norm() + travelled, needed), 0.98 * last.price)
+        share, move = _line_search(here, linear, working, back, step, price)
+        moved, negligible = point + move, step.norm() <= 16 * rounding
 
-        def accept(landing: Retraction) -> Array:
-            """A correction that more than undoes the step has crossed to the far side of the constraint."""
-            return (gain(landing) >= -price * resolution) & (move(landing).dot(step) >= -resolution * length)
+        # Where the normals turn within a negligible step, as at the apex of a squared cone, there are no multipliers.
+        stationary = negligible & ((hessian(step) - step).norm() <= 0.05 * travelled)
+        stationary &= program.converged & solved & newton.converged & (wrong_sign.norm() <= eps**0.5 * travelled)
+        converged = probing & stationary & _is_feasible(here, linear, moved, rounding)
+        sound = linear.finite & all_finite((moved, multipliers))
+        curvature = abs(ratio(along.dot(hessian(along)), along.dot(along)))
+        return OuterIterate(
+            select(sound, Found(moved, multipliers, _binding(linear, working), reach, converged), last.found),
+            [jnp.where(stationary, 0, r) for r in norms.relaxed(problem, last.relaxation, point, moved, share)],
+            jnp.where(stationary | (curvature == 0), stiffness, curvature),
+            price,
+            share,
+            jnp.where(stationary, last.stationary + 1, 0),
+            jnp.where(sound, jnp.where(negligible | (move.norm() == 0), last.waited + 1, 0), PATIENCE),
+            last.number + 1,
+        )
 
-        length, aim = step.norm(), None if working is None else Target(working, weights.zeros())
-        landing = retract(here, linear, step, linear.origin, length, aim, accept)
-        point, gained = here.moved(landing.taken(linear, step)), gain(landing) > price * resolution
-        old = last.found.multipliers
-        multipliers = old + (linear.split(weights * linear.inverse_norms) - old) * landing.share
-        binding = linear.split(where(True if working is None else working, linear.inverse_norms, 0) > 0)
+    def go_on(last: OuterIterate) -> Array:
+        return ~last.found.converged & (last.waited < PATIENCE) & (last.number < MAX_OUTER_ITERATIONS)
 
-        level = (slope <= error) | is_newton & (length <= SETTLED * resolution)
-        allowance = functools.partial(evaluation_error, point)
-        unmet = unmet_parts(linear, landing.residuals, landing.rounding, allowance)
-        # Between curved constraints that do not meet, λ grows until the distance from x is lost in its rounding.
-        bounded = weights.norm() * float(jnp.finfo(start.dtype).eps) <= travelled + away
-        sound = linear.finite & bounded & all_finite((point, multipliers, stiffness))
-        converged = level & ~gained & ~unmet.any() & solved & sound
-        found = select(sound, Found(point, where(binding, multipliers, 0), binding, converged), last.found)
-        waited = jnp.where(gained | (slope < last.least_slope / 2), 0, last.waited + 1)
-        least_slope = jnp.where(gained, jnp.inf, jnp.minimum(slope, last.least_slope))
-        done = converged | ~sound | (waited >= PATIENCE) | (last.number >= MAX_OUTER_ITERATIONS)
-        return OuterIterate(found, stiffness, least_slope, waited, last.number + 1, done)
-
-    rows = problem.evaluate(start).zeros()
-    zero = rows.sum()
-    count = zero.astype(jnp.int32)
-    first = OuterIterate(Found(start, rows, rows > 0, zero > 0), zero + 1, zero + jnp.inf, count, count, zero > 0)
-    return lax.while_loop(lambda last: ~last.done, advance, first).found
-
-
-def _propose(problem: Problem, linear: Linearization, back: Vector, last: OuterIterate) -> Proposal:
-    travelled, stiffness, zero = back.norm(), last.stiffness, linear.inverse_norms.zeros()
-    # Without this trace of asymmetry, a start on an axis of symmetry could end at a farthest point.
-    target = (back + _scatter(back) * (4 * float(jnp.finfo(back.dtype).eps) * travelled)) / stiffness
-    guess = each(ratio, linear.rows(last.found.multipliers), linear.inverse_norms * stiffness)
-    solution, working = nearest(linear, linear.coordinates(target), distances(linear, linear.residuals), guess=guess)
-    plain = target + linear.step(solution.change)
-    # The solution's own multipliers grow without bound where rows conflict.
-    weights = linear.solve(working, -solution.change, zero, 0.0, solution.multipliers).multipliers * stiffness
-
-    curvature = Curvature(problem, linear, working, last.found.multipliers)
-    tangent, more_weights = curvature.resolve(plain * (stiffness - 1) - curvature.bend(plain))
-    newton = curvature.newton(curvature.resolve(tangent)[0])
-    slope = plain.norm() * stiffness
-    longest = jnp.maximum(slope, plain.norm()) + STRIDE * travelled
-    downhill = newton.soft * (ratio(longest, newton.soft.norm()) * jnp.sign(newton.soft.dot(tangent)))
-    turn, is_turned = newton.step + downhill, last.waited % 2 == 0
-    turn = turn * jnp.where(is_turned, jnp.minimum(ratio(longest, turn.norm()), 1), 0)
-    weights += more_weights - curvature.resolve(curvature.bend(turn))[1]
-    weights = where(True if working is None else working, weights, 0)
-    stiffness = jnp.maximum(1 + ratio(plain.dot(curvature.bend(plain)), plain.dot(plain)), 1)
-    return Proposal(plain + turn, working, weights, slope, stiffness, solution.converged, is_turned & newton.converged)
+    blank, relaxation = _unsolved(problem), [jnp.ones_like(root) for root in norms.roots(problem, start)]
+    zero, count = blank.multipliers.sum(), blank.converged.astype(jnp.int32)
+    return lax.while_loop(
+        go_on, advance, OuterIterate(blank, relaxation, zero + 1, zero, zero + 1, count, count, count)
+    ).found
 
 
-def _scatter(point: Vector) -> Vector:
-    """A direction of about unit length with no symmetry: an irrational rotation, which costs less than a generator."""
-    seeds = Vector([float(i + 1) for i in range(len(point.parts))])
-    angles = each(lambda x, seed: seed + 2.4 * jnp.arange(x.size, dtype=x.dtype).reshape(x.shape), point, seeds)
-    return each(jnp.sin, angles) * (2 / point.size) ** 0.5
+def _line_search(
+    problem: Problem, linear: Linearization, working: Vector | None, back: Vector, step: Vector, price: Array
+) -> tuple[Array, Vector]:
+    """Halve `step` until it lowers ½‖p − x‖² + price·‖violation‖. Returns that share of it, and the move.
+
+    The move includes second-order corrections for the constraints' curvature. Each must be under half as long as the
+    one before, so that they cannot carry the point across the set.
+    """
+    before, resolution = linear.distances(linear.residuals), problem.resolution()
+
+    def attempt(last: tuple[Array, Vector, Array]) -> tuple[Array, Vector, Array]:
+        share = last[0] / 2
+
+        def correct(state: tuple[Vector, Array]) -> tuple[Vector, Array]:
+            move, limit = state
+            miss = linear.distances(problem.evaluate(problem.point + move)) - before * (1 - share)
+            change = linear.step(linear.solve(working, None, miss, 0.0).change)
+            return where(change.norm() < limit, move + change, move), jnp.where(
+                change.norm() < limit, change.norm() / 2, 0
+            )
+
+        length = step.norm() * share
+        move = lax.while_loop(lambda state: state[1] > resolution / 4, correct, (step * share, length / 2))[0]
+        move = (problem.point + move) - problem.point
+        after = linear.distances(problem.evaluate(problem.point + move))
+        gain = move.dot(back - move * 0.5) + price * (linear.violated(before).norm() - linear.violated(after).norm())
+        return share, move, gain >= -price * resolution
+
+    share, move, accepted = lax.while_loop(
+        lambda last: ~last[2] & (last[0] > step.eps), attempt, (0 * price + 2, step, price < 0)
+    )
+    return share, where(accepted, move, 0)
 
 
-class Newton(NamedTuple):
-    step: Vector  # The tangent s for which Hs has the given tangent part.
-    stiffness: Array  # The size of H along that part.
-    soft: Vector  # A tangent along which H is not positive, or zero if none was met.
-    converged: Array
+def adjoint(problem: Problem, found: Found, cotangent: Vector, affine: bool) -> tuple[Vector, Vector]:
+    """The a and b with Ha + Jᵀb = cotangent and Ja = 0 on the binding rows, or NaN if they cannot be found.
 
-
-class Curvature:
-    """It needs reverse mode only. `multipliers` has the layout of the residuals, and None for `working` is all rows."""
-
-    def __init__(self, problem: Problem, linear: Linearization, working: Vector | None, multipliers: Vector) -> None:
-        self.linear, self.working = linear, working
-        _, self._second_derivative = jax.vjp(lambda point: force(problem, multipliers, point), problem.point)
-
-    def bend(self, vector: Vector) -> Vector:
-        """(H − I)·vector."""
-        return self._second_derivative(vector)[0]
-
-    def resolve(self, vector: Vector) -> tuple[Vector, Vector]:
-        """The tangent part of `vector`, and the weights of the unit rows that make up the rest."""
-        linear = self.linear
-        solution = linear.solve(self.working, linear.coordinates(vector), linear.inverse_norms.zeros(), 0.0)
-        return vector + linear.step(solution.change), solution.multipliers
-
-    def newton(self, tangent: Vector) -> Newton:
-        size = abs(tangent).max()
-        unit = tangent * ratio(1, size)
-        stiffness = abs(1 + ratio(unit.dot(self.bend(unit)), unit.dot(unit)))
-        softness = ratio(1, stiffness)
-
-        def scaled_hessian(vector: Vector) -> Vector:
-            # Written so that what is projected is 0 for flat constraints, and about 0 for a sphere.
-            return vector + self.resolve(self.bend(vector) + vector * (1 - stiffness))[0] * softness
-
-        found = conjugate_residuals(scaled_hessian, unit, None, MAX_ITERATIONS)
-        soft = found.residual * found.stalled.astype(size.dtype)
-        return Newton(found.solution * (size * softness), stiffness, soft, found.converged)
-
-
-def force(problem: Problem, multipliers: Vector, point: Vector) -> Vector:
-    """Jᵀλ at `point`."""
-    return jax.vjp(problem.evaluate, point)[1](multipliers)[0]
+    This is the transposed derivative of p − x + Jᵀλ = 0 and c = 0. Repeated rows share b, as they share λ.
+    """
+    linear = linearize(problem, affine=affine)
+    working = linear.rows(found.binding) if any(problem.is_inequality) else None
+    size = abs(cotangent).max()
+    along, weights, solved = _decompose(linear, working, cotangent * ratio(1, size))
+    if affine:  # What the first solve leaves can be large along nearly dependent rows.
+        along, more, refined = _decompose(linear, working, along)
+        weights, solved = weights + more, solved & refined
+    else:
+        hessian, project = _hessian(problem, found.multipliers), lambda v: _decompose(linear, working, v)[0]
+        newton = projected_conjugate_gradients(
+            hessian, project, where(along.norm() > 8 * along.eps * weights.norm(), along, 0)
+        )
+        along, solved = newton.solution, solved & newton.converged
+        weights -= _decompose(linear, working, hessian(along) - along)[1]
+    # The root of −1 is NaN. A literal NaN would trip `jax.debug_nans` even where it is not chosen.
+    scale = size * jnp.sqrt(jnp.where(solved & linear.finite | (size == 0), 1, -1).astype(size.dtype))
+    return along * scale, where(found.binding, linear.split(weights * linear.inverse_norms), 0) * scale

@@ -1,6 +1,6 @@
 """The state of a projection, and how a step is recorded in it."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +8,6 @@ import optax
 from flax import struct
 from jax import Array
 
-from alx.projection.active_set import violated
 from alx.projection.linear_algebra import Vector
 from alx.projection.linearization import Linearization
 from alx.projection.problem import Problem
@@ -27,6 +26,12 @@ class StatusRow(NamedTuple):
 
 
 class StatusTable(NamedTuple):
+    """How each named constraint fared on the last step.
+
+    An optimizer's `init` is not given the constraints' arguments, so it cannot learn their names, and a state may not
+    change its structure later. So the table has a fixed size, and holds the names as bytes.
+    """
+
     text: Array  # A line of UTF-8 for each row: its name, a tab and its bound.
     residuals: Array
     statuses: Array  # Positions in STATUSES.
@@ -94,7 +99,7 @@ class ProjectionState(struct.PyTreeNode):
     roster: StatusTable
     inner_state: optax.OptState
 
-    def _replace(self, **changes: Any) -> Self:
+    def _replace(self, **changes: Array | StatusTable | optax.OptState) -> Self:
         """As in every Optax state."""
         return self.replace(**changes)
 
@@ -121,7 +126,7 @@ def with_outcome(
     converged: Array,
 ) -> ProjectionState:
     """Record a step that ended with `residuals`. `binding` marks rows, None meaning all; `unmet` marks parts."""
-    violations = linear.split(abs(violated(linear, linear.rows(residuals))))
+    violations = linear.split(abs(linear.violated(linear.rows(residuals))))
     worst = jnp.stack([part.max() for part in violations.parts])
     binds = jnp.ones_like(unmet) if binding is None else jnp.stack([p.any() for p in linear.split(binding).parts])
     statuses = jnp.where(unmet, 2, binds.astype(jnp.int32))

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax import Array, lax
 from optax import contrib
@@ -19,14 +18,14 @@ from alx._wrappers import LINE_SEARCHES, AddsGradient, refuse
 from alx.projection.gradient_projection import gradient_step, projected_step
 from alx.projection.linear_algebra import MAX_ITERATIONS
 from alx.projection.linearization import linearize
-from alx.projection.problem import ConstraintFn, check_constraints, freeze, movable_leaves, problem_at, solving
+from alx.projection.problem import ConstraintFn, Mask, check_constraints, freeze, movable_leaves, problem_at, solving
 from alx.projection.state import ProjectionState, counted, initial_state
 
 
 def project_gradient(
     equality: ConstraintFn,
     *,
-    mask: Any = None,
+    mask: Mask = None,
     axis_name: AxisName = None,
     max_iterations: int = MAX_ITERATIONS,
 ) -> optax.GradientTransformationExtraArgs:
@@ -51,16 +50,16 @@ def projected(
     equality: ConstraintFn | None = None,
     *,
     inequality: ConstraintFn | None = None,
-    mask: Any = None,
+    mask: Mask = None,
     axis_name: AxisName = None,
     max_iterations: int = MAX_ITERATIONS,
 ) -> optax.GradientTransformationExtraArgs:
     """Wrap an optimizer so that every step ends on the constraints. An infeasible start takes a few steps.
 
-    It projects the gradient, runs `optimizer`, projects the step, and pulls the landing point back with
+    It projects the gradient, runs `optimizer`, projects the step, and retracts its end onto the constraints with
     safeguarded Gauss-Newton corrections, all from one Jacobian. With many constraints it never forms that
-    Jacobian. When the constraint or a gradient is not finite, the update is zero, the state is kept and the
-    skip is counted.
+    Jacobian. When the constraint, a gradient or the optimizer's update is not finite, the update is zero, the state
+    is kept and the skip is counted.
 
     `update` needs `params`. It reads `constraint_args=`, and passes every extra argument on.
 
@@ -76,7 +75,7 @@ def projected(
             that returns one. The others get a zero update.
         axis_name: The replica axis, over which the constraints are averaged. The gradient given to
             `update` must already be averaged over it.
-        max_iterations: The limit on each matrix-free solve. Reaching it is counted in `unconverged`.
+        max_iterations: The limit on each iterative solve. Reaching it is counted in `unconverged`.
 
     Example:
         >>> tx = alx.projected(optax.adam(0.1), lambda w: w @ w - 1)
@@ -97,7 +96,7 @@ def _transformation(
     optimizer: optax.GradientTransformation,
     equality: ConstraintFn | None,
     inequality: ConstraintFn | None,
-    mask: Any,
+    mask: Mask,
     axis_name: AxisName,
     max_iterations: int,
 ) -> optax.GradientTransformationExtraArgs:
@@ -122,10 +121,10 @@ def _transformation(
             def run() -> tuple[PyTree, optax.OptState]:
                 with jax.default_matmul_precision(own_precision):
                     updates, new_state = inner.update(grads, inner_state, params, **extra_args)
-                return _typed_as((freeze(updates, movable), new_state), (nothing, inner_state))
+                updates = optax.tree.cast_like(freeze(updates, movable), nothing)
+                return updates, _trees.select(_trees.all_finite(updates), new_state, inner_state)
 
-            # A branch lets the state change in place, and the update take the gradient's place. Choosing afterwards
-            # would keep both of each in memory.
+            # A branch lets the update take the gradient's place. Choosing afterwards would keep both in memory.
             return lax.cond(sound, run, lambda: (grads, inner_state))
 
         with jax.default_matmul_precision("highest"):
@@ -134,25 +133,21 @@ def _transformation(
         with solving(inputs):
             sound = _trees.all_finite(grads)
             problem = dataclasses.replace(problem, ready=sound.astype(problem.point.dtype))
-            linear = linearize(problem, max_iterations)
+            linear = linearize(problem.differentiable(), max_iterations)
             sound &= linear.finite
             updates, stepped, inner_state = step(
                 problem, linear, grads, params, state, functools.partial(optimize, sound)
             )
         # Waiting for every figure that reads the parameters lets XLA update them in place.
         figures = stepped.residual, stepped.unmet, stepped.kinked, stepped.altered, stepped.fingerprint
-        sound &= _trees.all_finite([figure.astype(float) for figure in figures])
+        sound &= _trees.all_finite((updates, [figure.astype(float) for figure in figures]))
         state = _trees.select(sound, stepped, state).replace(skipped=counted(state.skipped, ~sound))
         return _trees.select(sound, updates, nothing), state.replace(inner_state=inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _typed_as(tree: PyTree, like: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf, old: jnp.asarray(leaf, jnp.result_type(old)), tree, like)
-
-
-ALWAYS: dict[Any, str] = {
+ALWAYS: dict[type | tuple[type, ...], str] = {
     LINE_SEARCHES: (
         "has a line search, which would leave the constraints as it searches. "
         "Use a first-order optimizer with a learning rate, such as optax.adam."
@@ -174,7 +169,7 @@ SAM = (
     "is SAM, whose gradient from the perturbed point would miss the projection. "
     "Put it outside: optax.contrib.sam(alx.projected(optimizer, ...), adv_optimizer, opaque_mode=True)."
 )
-WITH_INEQUALITIES: dict[Any, str] = {
+WITH_INEQUALITIES: dict[type | tuple[type, ...], str] = {
     contrib.SAMState: SAM,
     contrib.DAdaptAdamWState: (
         "is D-Adaptation, whose learning rate grows without bound when a boundary stops its steps. "

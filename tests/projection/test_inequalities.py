@@ -17,7 +17,7 @@ def one_step(normals, room, step):
     return tx.update(-step, tx.init(x), x)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(3, 6), (12, 4), (60, 10), (100, 150)])
+@pytest.mark.parametrize(("rows", "columns"), [(3, 6), (12, 4), (60, 10), (100, 150), (200, 65)])
 def test_a_step_is_the_nearest_one_that_leaves_a_tenth_of_the_room(rows, columns):
     for seed in range(8):
         random = np.random.default_rng(seed)
@@ -96,3 +96,11 @@ def test_momentum_carries_the_point_off_a_boundary_that_pushes_weakly():
 
     tx = alx.projected(optax.sgd(0.01, momentum=0.9), inequality=lambda x: jnp.stack([-x, x - 3]))
     close(descend(tx, loss, -5.0, 500)[0][-1], 2, 1e-3)
+
+
+def test_it_starts_where_a_slack_norm_has_no_gradient():
+    centre = jnp.array([1.0, 0.0])
+    tx = alx.projected(optax.sgd(0.1), inequality=lambda x: jnp.linalg.norm(x - centre) - 1)
+    path, state = descend(tx, toward([4.0, 4.0]), centre, 100)
+    close(path[-1], [1.6, 0.8], 1e-4)
+    assert state.skipped == 0

@@ -10,25 +10,13 @@ from scipy import optimize
 
 import alx
 from tests.helpers import close
+from tests.projection.families import in_cone, in_polytope, on_ellipsoid, polar_factor
 
 slow = pytest.mark.slow
 
 
 def sphere(x, radius=1.0):
     return x @ x - radius**2
-
-
-def nearest_on_ellipsoid(x, weights):
-    """The point is x / (1 + λ·weights), for the one λ at which that is on the ellipsoid and the Hessian is positive."""
-    multiplier = optimize.brentq(lambda m: weights @ (x / (1 + m * weights)) ** 2 - 1, 1e-12 - 1 / weights.max(), 1e9)
-    return x / (1 + multiplier * weights)
-
-
-def nearest_in_polytope(x, normals, room):
-    """Lawson and Hanson's reduction of the least-distance problem to non-negative least squares."""
-    system, unit = np.vstack([-normals.T, normals @ x - room]), np.eye(len(x) + 1)[-1]
-    residual = system @ optimize.nnls(system, unit, maxiter=10_000)[0] - unit
-    return x - residual[:-1] / residual[-1]
 
 
 def differences(function, x, step=1e-5):
@@ -46,12 +34,12 @@ def test_an_ellipsoid_from_near_and_far_with_its_derivatives():
         return probe @ point, (point, outcome)
 
     (by_x, by_weights), (points, outcomes) = jax.jit(jax.vmap(jax.grad(reading, (0, 1), has_aux=True)))(xs, weights)
-    close(points, np.array(list(map(nearest_on_ellipsoid, xs, weights))), 1e-4)
+    close(points, np.array(list(map(on_ellipsoid, xs, weights))), 1e-4)
     assert outcomes.converged.all() and outcomes.residual.max() < 1e-5
     for x, w, found in zip(xs, weights, zip(by_x, by_weights, strict=True), strict=True):
         expected = (
-            differences(lambda x, w=w: probe @ nearest_on_ellipsoid(x, w), x),
-            differences(lambda w, x=x: probe @ nearest_on_ellipsoid(x, w), w),
+            differences(lambda x, w=w: probe @ on_ellipsoid(x, w), x),
+            differences(lambda w, x=x: probe @ on_ellipsoid(x, w), w),
         )
         for actual, exact in zip(found, expected, strict=True):
             assert np.linalg.norm(actual - exact) < 2e-3 * np.linalg.norm(exact)
@@ -74,7 +62,7 @@ def test_a_polytope_with_repeated_rows_of_any_scale(rows, columns):
         random = np.random.default_rng(seed)
         x, normals, room = random.normal(size=columns), random.normal(size=(rows, columns)), random.uniform(size=rows)
         (by_x, by_room), (point, outcome) = solve(x, normals, room, 10 ** random.uniform(-4, 4, rows))
-        exact = nearest_in_polytope(x, normals, room)
+        exact = in_polytope(x, normals, room)
         close(point, exact, 1e-4)
         assert outcome.converged
         binding = normals @ exact - room > -1e-9
@@ -100,7 +88,7 @@ def test_a_whole_batch_of_quadratic_programs_is_called_converged():
     points, outcomes = jax.jit(jax.vmap(solve))(xs)
     assert outcomes.converged.all()
     plane = np.linalg.svd(fixed)[2][50:]
-    close(points, np.array([nearest_in_polytope(plane @ x, normals @ plane.T, np.ones(50)) @ plane for x in xs]), 1e-4)
+    close(points, np.array([in_polytope(plane @ x, normals @ plane.T, np.ones(50)) @ plane for x in xs]), 1e-4)
 
 
 @slow
@@ -219,3 +207,105 @@ def test_an_eager_call_is_clean_and_leaves_a_feasible_point_alone():
 def test_refusals(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         alx.project(jnp.ones(2), **options)
+
+
+def with_jacobian(**constraints):
+    """A function of x that gives the point, its Jacobian and whether it converged."""
+
+    def solve(x):
+        point, outcome = alx.project(x, **constraints)
+        return point, (point, outcome.converged)
+
+    jitted = jax.jit(jax.jacrev(solve, has_aux=True))
+
+    def call(x):
+        jacobian, (point, converged) = jitted(np.float32(x))
+        return point, jacobian, converged
+
+    return call
+
+
+def test_the_unit_circle_from_inside():
+    solve = with_jacobian(equality=sphere)
+    for x in [[0.12, 0.16], [0.0122, 0], *np.outer(np.linspace(0.004, 1, 100), [0.6, 0.8])]:
+        (point, jacobian, converged), length = solve(x), np.linalg.norm(x)
+        close(point, np.divide(x, length), 1e-5)
+        close(jacobian * length, np.eye(2) - np.outer(x, x) / length**2, 1e-3)
+        assert converged
+
+
+@slow
+def test_a_derivative_that_cannot_be_computed_is_nan():
+    """Every point of a sphere is equally near to its centre, where a norm has no gradient."""
+    _, jacobian, converged = with_jacobian(equality=lambda p: (p @ p) ** 0.5 - 1)([0, 0])
+    assert np.isnan(jacobian).all() and not converged
+
+
+@slow
+def test_the_derivative_of_the_polar_factor_of_small_matrices():
+    random = np.random.default_rng(0)
+    xs, probe = 0.1 * random.normal(size=(100, 8, 4)), random.normal(size=(8, 4))
+    reading = jax.grad(lambda x: jnp.sum(probe * alx.project(x, lambda w: w.T @ w - jnp.eye(4))[0]))
+    for x, gradient in zip(xs, jax.jit(jax.vmap(reading))(xs), strict=True):
+        exact = differences(lambda x: np.sum(probe * polar_factor(x.reshape(8, 4))), x.ravel())
+        assert np.linalg.norm(gradient.ravel() - exact) < 1e-3 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("columns", [pytest.param(64, marks=slow), 65])
+@pytest.mark.parametrize("copies", [1, pytest.param(80, marks=slow)], ids=["dense", "matrix-free"])
+def test_more_rows_than_columns(columns, copies):
+    @jax.jit
+    def solve(x, normals):
+        return alx.project(x, inequality=lambda p: jnp.tile(normals @ p - 1, copies))
+
+    for seed in range(12):
+        random = np.random.default_rng(seed)
+        x, normals = random.normal(size=columns), random.normal(size=(200, columns))
+        point, outcome = solve(x, normals)
+        close(point, in_polytope(x, normals, np.ones(200)), 1e-4)
+        assert outcome.converged
+
+
+def test_a_cone_written_with_a_norm():
+    solve = with_jacobian(inequality=lambda p: jnp.linalg.norm(p[:2]) - p[2] / 2)
+    for x, expected, derivative in [
+        ([0, 0, 2], [0, 0, 2], np.eye(3)),
+        ([1, 0, -1], [0, 0, 0], np.zeros((3, 3))),
+        ([0, 0, -1], [0, 0, 0], np.zeros((3, 3))),
+        ([3, 2, -1], [0.26718, 0.17812, 0.64222], None),
+    ]:
+        point, jacobian, converged = solve(x)
+        close(point, expected, 5e-5)
+        close(jacobian, jacobian.T if derivative is None else derivative, 1e-4)
+        assert converged
+
+
+@slow
+def test_a_squared_cone_is_right_or_not_converged():
+    """At its apex the constraint has no gradient, so any point there looks stationary."""
+    solve = jax.jit(lambda x: alx.project(x, inequality=lambda p: (p[:2] @ p[:2] - p[2] ** 2 / 4, -p[2])))
+    for x in [[3, 2, -1], *np.random.default_rng(0).normal(size=(100, 3))]:
+        point, outcome = solve(np.float32(x))
+        assert not outcome.converged or np.allclose(point, in_cone(np.float64(x), 0.5), atol=1e-4)
+        assert outcome.converged or x[2] < 0
+
+
+@slow
+@pytest.mark.parametrize(
+    "slack",
+    [lambda p: jnp.linalg.norm(p[:2], 3) - 1, lambda p: p[0] ** 0.5 - 1, lambda p: jnp.arccos(1 - p[0]) - 1],
+    ids=["3-norm", "power", "arccos"],
+)
+def test_a_slack_row_with_no_gradient_has_no_effect(slack):
+    point, jacobian, converged = with_jacobian(inequality=lambda p: (slack(p), p[2] - 1))([0, 0, 2])
+    close((point, jacobian), (np.array([0, 0, 1]), np.diag([1, 1, 0])))
+    assert converged
+
+
+@slow
+def test_a_norm_ball_from_very_far():
+    solve = with_jacobian(inequality=lambda p: jnp.linalg.norm(p) - 1)
+    for length in 1e4, 1e6, 1e8:
+        point, _, converged = solve([0.6 * length, 0.8 * length])
+        close(point, [0.6, 0.8], 1e-5)
+        assert converged

@@ -1,5 +1,6 @@
 """`projected` around every Optax optimizer."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -116,3 +117,26 @@ def test_the_optimizer_runs_once_a_step(decay):
     close(end @ end, 1, 1e-4)
     jax.effects_barrier()
     assert (len(traces), len(runs)) == (1, 200)
+
+
+@pytest.mark.parametrize("convert", [lambda tx: tx, optax.MultiSteps.gradient_transformation], ids=["object", "tuple"])
+def test_extra_arguments_reach_the_optimizer_inside_multi_steps(convert):
+    def update(grads, state, params, *, rate=0.0, **_):
+        return -rate * grads, state
+
+    inner = optax.GradientTransformationExtraArgs(optax.identity().init, update)
+    tx, w = alx.projected(convert(optax.MultiSteps(inner, 1)), jnp.sum), jnp.zeros(2)
+    close(tx.update(jnp.array([1.0, -1.0]), tx.init(w), w, rate=0.5)[0], [-0.5, 0.5])
+
+
+def test_an_update_that_is_not_finite_keeps_the_old_state():
+    def spoil(grads, state, params, *, factors):
+        return jax.tree.map(jnp.multiply, grads, factors), state
+
+    inner = optax.chain(optax.GradientTransformationExtraArgs(optax.identity().init, spoil), optax.adam(0.1))
+    tx, params = alx.projected(inner, lambda p: p[0].sum()), (jnp.zeros(2), jnp.zeros(()))
+    step = jax.jit(lambda state, factors: tx.update((jnp.array([1.0, -1.0]), 1.0), state, params, factors=factors))
+    _, before = step(tx.init(params), (1.0, 1.0))
+    for factors in (np.nan, 1.0), (1.0, np.nan):  # In a leaf that the constraint reads, and in one that it does not.
+        update, after = step(before, factors)
+        chex.assert_trees_all_equal((update, after), (params, before.replace(skipped=1)))

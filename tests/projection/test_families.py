@@ -1,0 +1,51 @@
+"""`project` and `projected` on seeded families of sets, over four decades of distance."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import alx
+from tests.helpers import descend, toward
+from tests.projection import families
+
+CASES = {
+    "sphere": (2000,),
+    "ball": (3,),
+    "ellipsoid": (2, 2000),
+    "unit_rows": (2000,),
+    "orthonormal": (288,),
+    "box": (2, 2000),
+    "simplex": (50, 2000),
+    "polytope": (2, 65),
+    "positive_ball": (200,),
+    "cone": (3, 100),
+    "friction_cones": (12,),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "size"), [(name, size) for name, sizes in CASES.items() for size in sizes])
+def test_project_converges_to_the_nearest_point_with_its_derivative(name, size):
+    converged, point_errors, derivative_errors = families.errors(getattr(families, name), size, 40)
+    assert converged.all()
+    assert point_errors.max() < 1e-3 and derivative_errors.max() < 2e-2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "size"), [("ellipsoid", 6), ("orthonormal", 32), ("ball", 3), ("polytope", 65)])
+def test_projected_descent_on_the_distance_ends_at_the_nearest_point(name, size):
+    family, starts, data = families.draw(getattr(families, name), size, 9)
+
+    @jax.jit
+    def train(x, datum):
+        equality, inequality = (f and (lambda p, f=f: f(p, datum)) for f in (family.equality, family.inequality))
+        tx = alx.projected(optax.sgd(0.3 / jnp.maximum(jnp.linalg.norm(x), 1)), equality, inequality=inequality)
+        path, state = descend(tx, toward(x), x, 300)
+        return path[-1], state
+
+    for x, datum in zip(starts[4:], data[4:], strict=True):
+        point, state = train(x, datum)
+        assert np.linalg.norm(point - family.nearest(np.float64(x), np.float64(datum))) < 1e-2
+        assert alx.report(state).feasible

@@ -158,7 +158,7 @@ def controlled(method, lengths, runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=300)
+    parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--steps", type=int, nargs="+", default=[100, 1000, 10_000, 100_000])
     args = parser.parse_args()
     lengths = sorted(args.steps)

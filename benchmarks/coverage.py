@@ -99,7 +99,7 @@ def main():
     reports("rate of 0.002, just broken", "rate", model(0.0, -2.88), 3000, (0.99, 0.99))
     for split in (True, False):
         finishes("gaps from 0.33 to 0.15, 3,000 rows", "pairs", model(0.85, -0.5), 3000, 0.15, split)
-        finishes("rate from 0.09 to 0.02, 1,000 rows", "rate", model(0.3, -1.45), 1000, 0.02, split)
+    finishes("rate from 0.09 to 0.02, 1,000 rows", "rate", model(0.3, -1.45), 1000, 0.02)
     print("\n| Mean of 500 values, 2,000 repeats | An upper end is given | It is given, and is wrong |")
     random, shape = np.random.default_rng(0), (2000, 500)
     means("Gaussian", random.normal(size=shape), 0)

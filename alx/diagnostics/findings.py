@@ -80,7 +80,7 @@ def has_not_moved(run: Run) -> Numbers:
 def is_held_against_another(run: Run) -> Numbers:
     """The bound holds, but only under a λ that keeps growing, or one that is more than the loss accounts for."""
     price, status = abs(run.history.price), run.recent.status
-    is_opposed = not run.state.shape and 0 < OPPOSED * run.gradient_ratio < price
+    is_opposed = bool(not run.state.shape and 0 < OPPOSED * run.gradient_ratio < price)
     return ((status == BINDING) & (run.multiplier > GROWING * price)) | (
         np.isin(status, (BINDING, UNKNOWN)) & is_opposed
     )
@@ -173,7 +173,7 @@ def dual_findings(runs: list[Run]) -> Iterator[str]:
                 yield f"{run.name}: " + _filled(text, run, verdicts.worst_of(run.state, run.recent.estimate, where))
 
 
-def _conflicting(runs: list[Run]) -> list[np.ndarray]:
+def _conflicting(runs: list[Run]) -> list[Numbers]:
     """For each state, its elements that are in a conflict.
 
     When bounds cannot be met together, the multipliers of just those bounds push against each other. So a conflict is

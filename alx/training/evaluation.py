@@ -1,8 +1,10 @@
 """The loss, the constrained values and their gradients on all the data, as functions of one NumPy vector.
 
-Two programs are compiled, for one batch: its measurements, and a vector-Jacobian product. The rest runs on the host.
+`terms` is compiled into two programs for one batch: its measurements, and a vector-Jacobian product. The host loops
+over the batches and does the rest.
 """
 
+import functools
 import statistics
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -10,9 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from numpy.typing import ArrayLike
 
-from alx._trees import PyTree
+from alx._trees import PyTree, is_inexact
 from alx.diagnostics import rule
 from alx.measurement.measurement import Measurement, checked, part_of
 from alx.measurement.pooling import pool, weights_of
@@ -22,6 +25,7 @@ from alx.multipliers.state import DualState, pair_up
 from alx.projection.problem import movable_of_kind
 
 RESULT = "The result of terms"
+_pool, _values_of = jax.jit(pool), jax.jit(rule.values_of, static_argnums=0)
 
 
 class Point(NamedTuple):
@@ -31,7 +35,8 @@ class Point(NamedTuple):
     loss: float | None
     values: list[Measurement]
     excess: np.ndarray  # Of shape (2, elements): how far below its floor, and above its ceiling. −∞ if not measured.
-    sums: list[Any]  # For each constraint, the total, the weight and the factor of `_smooth_sums`.
+    smooth: np.ndarray  # The smooth stand-in for each value.
+    slopes: list[tuple[np.ndarray, np.ndarray]]  # For each constraint, its derivatives by the `_smooth_sums`.
 
 
 class Problem:
@@ -48,6 +53,8 @@ class Problem:
     ) -> None:
         self.leaves, self.tree = jax.tree.flatten(jax.device_put(params))
         self.free = [i for i, may_move in enumerate(movable_of_kind(mask, params, jnp.floating)) if may_move]
+        if not sum(self.leaves[i].size for i in self.free):
+            raise ValueError("No floating-point array in params may move. Check that mask leaves some of them free.")
         self.terms, self.duals, self.passes = terms, duals, 0
         self.entries, self.structure = pair_up(duals, None, RESULT)
         self.alpha = None if confidence is None else rule.alpha_of(duals, confidence)
@@ -55,41 +62,48 @@ class Problem:
         self.rows = np.array([_rows(batch) for batch in self.batches])
         ranges = [_range(state) for _, state, _ in self.entries]
         self.floor, self.ceiling = np.concatenate(ranges, 1)
+        self.room = self.ceiling - self.floor
         self.constraint = np.concatenate([np.full(ends.shape[1], i) for i, ends in enumerate(ranges)])
         self.dtype = np.float64 if any(self.leaves[i].dtype == np.float64 for i in self.free) else np.float32
         self.start = self._flat(self.leaves[i] for i in self.free)
         self._measure, self._vjp = jax.jit(self._measure_batch), jax.jit(self._vjp_batch)
 
     def params(self, x: np.ndarray) -> PyTree:
-        return self.tree.unflatten(self._leaves(x))
+        return jax.tree.unflatten(self.tree, self._leaves(x))
 
     def at(self, x: np.ndarray) -> Point:
         """One pass over the data. With a confidence, the excess is that of the ends of the intervals."""
         self.passes += 1
         leaves = self._leaves(x)
-        losses, sums, values, _ = zip(*(jax.device_get(self._measure(leaves, b)) for b in self.batches), strict=True)
-        values = values[0] if len(values) == 1 else pool(map(_weighted, values, self.rows))
+        losses, sums, each, _ = zip(*(jax.device_get(self._measure(leaves, b)) for b in self.batches), strict=True)
+        values = [_pooled(parts) for parts in zip(*each, strict=True)]
         ends = np.concatenate([self._ends(*pair) for pair in zip(self.entries, values, strict=True)], 1)
         loss = None if losses[0] is None else float(np.average(losses, weights=self.rows))
         low, high, measured = ends
         excess = np.where(np.isfinite(low + high), [self.floor - low, high - self.ceiling], np.inf)
         excess = np.where((measured > 0) & np.isfinite([self.floor, self.ceiling]), excess, -np.inf)
-        sums = jax.tree.map(lambda *parts: np.sum(parts, 0, float), *sums)
-        return Point(self._flat(leaves[i] for i in self.free), loss, values, excess, sums)
+        smooth, slopes = [], []
+        for parts in zip(*sums, strict=True):
+            total, weight, _ = np.sum(parts, 0, float)
+            weight = np.where(weight == 0, np.inf, weight)
+            slope = parts[0][2] / weight
+            smooth.append((slope * total).sum(1))
+            slopes.append((slope, -slope * total / weight))
+        return Point(self._flat(leaves[i] for i in self.free), loss, values, excess, np.concatenate(smooth), slopes)
 
-    def gradient(self, x: np.ndarray, at: Point, loss: float, weights: np.ndarray) -> np.ndarray:
-        """The gradient at `x` of loss·f + weights·g, where g is the smooth stand-in for each value, as pooled `at`."""
+    def gradient(self, x: np.ndarray, at: Point, of_loss: float, of_values: ArrayLike) -> np.ndarray:
+        """The gradient at `x` of a weighted sum of the loss and the smooth values, as they were pooled `at` a point."""
         self.passes += 1
-        cotangents = []
-        for i, (total, weight, factor) in enumerate(at.sums):  # The derivative of Σ factor·total/weight.
-            inverse = np.divide(1, weight, out=np.zeros_like(weight), where=weight != 0)
-            of_total = weights[self.constraint == i, None] * factor / len(self.batches) * inverse
-            cotangents.append((of_total, -of_total * total * inverse))
-        leaves, shares = self._leaves(x), loss * self.rows / self.rows.sum()
-        pairs = zip(self.batches, shares, strict=True)
-        return sum(
-            (self._flat(self._vjp(leaves, b, share, cotangents)) for b, share in pairs), np.zeros_like(x, self.dtype)
-        )
+        weights = np.broadcast_to(of_values, self.constraint.shape)[:, None]
+        of_sums = [[weights[self.constraint == i] * slope for slope in pair] for i, pair in enumerate(at.slopes)]
+        leaves, pairs = self._leaves(x), zip(self.batches, of_loss * self.rows / self.rows.sum(), strict=True)
+        return functools.reduce(np.add, (self._flat(self._vjp(leaves, b, share, of_sums)) for b, share in pairs))
+
+    def greatest_in_constraint(self, array: np.ndarray) -> np.ndarray:
+        """For each element, the greatest finite entry among those of its constraint, or 0."""
+        greatest = np.zeros(len(self.entries))
+        np.maximum.at(greatest, self.constraint, np.where(np.isfinite(array), array, 0))
+        return greatest[self.constraint]
 
     def check_means(self) -> None:
         """Refuse a plain value that is not a mean over rows, since its batches would be averaged.
@@ -122,12 +136,12 @@ class Problem:
         return leaves
 
     def _flat(self, leaves: Iterable[Array]) -> np.ndarray:
-        return np.concatenate([np.zeros(0, self.dtype), *(np.asarray(leaf, self.dtype).ravel() for leaf in leaves)])
+        return np.concatenate([np.asarray(leaf, self.dtype).ravel() for leaf in leaves])
 
     def _ends(self, entry: tuple[str, DualState, Any], m: Measurement) -> np.ndarray:
         """For each element, the least and the greatest that its value may be, and whether it was measured."""
         name, state, _ = entry
-        value, measured = rule.values_of(name, state, m)
+        value, measured = _values_of(name, state, m)
         if self.alpha is not None and m.standard_error is not None and np.any(m.standard_error):
             raise ValueError(
                 f"{name} has a standard_error, which no longer holds once the model is moved to suit the same "
@@ -138,23 +152,23 @@ class Problem:
 
     def _measure_batch(self, leaves: list[Array], batch: tuple[PyTree, ...]) -> tuple[Any, ...]:
         """The loss, the smooth sums, the measurements, and the precision in which `terms` gave the values."""
-        result = self.terms(self.tree.unflatten(leaves), *batch)
+        result = self.terms(jax.tree.unflatten(self.tree, leaves), *batch)
         loss, values = _loss_and_values(result, self.duals)
-        steering = values
-        if self.alpha is not None:
-            names = [name for name, _, _ in self.entries]
-            steering, values = (
-                [_part(*pair, p) for pair in zip(names, values, strict=True)] for p in (STEERING, JUDGING)
-            )
-        rows = _rows(batch)
-        sums = [_smooth_sums(m, state, rows) for m, (_, state, _) in zip(steering, self.entries, strict=True)]
-        dtypes = [
-            dtype for dtype in map(jnp.result_type, jax.tree.leaves(result)) if jnp.issubdtype(dtype, jnp.floating)
-        ]
-        return loss, sums, values, max((float(jnp.finfo(dtype).eps) for dtype in dtypes), default=0.0)
+        if len(self.batches) > 1:  # A plain value is taken to be a mean over the rows of its batch.
+            rows = _rows(batch)
+            values = [
+                m.replace(weight=jnp.full_like(m.value, rows)) if m.weight is m.index is None else m for m in values
+            ]
+        if self.alpha is None:
+            steering = values = [_without_intervals(m) for m in values]
+        else:
+            steering, values = ([_part(m, which) for m in values] for which in (STEERING, JUDGING))
+        sums = [_smooth_sums(m, state) for m, (_, state, _) in zip(steering, self.entries, strict=True)]
+        floats = [x.dtype for x in jax.tree.leaves(result) if isinstance(x, Array) and is_inexact(x)]
+        return loss, sums, values, max((float(jnp.finfo(dtype).eps) for dtype in floats), default=0.0)
 
     def _vjp_batch(self, leaves: list[Array], batch: tuple[PyTree, ...], of_loss: Array, of_sums: Any) -> list[Array]:
-        def weighted_sum(free: dict[int, Array]) -> Array:
+        def weighted_sum(free: dict[int, Array]) -> Array | float:
             loss, sums, *_ = self._measure([free.get(i, leaf) for i, leaf in enumerate(leaves)], batch)
             pairs = zip(jax.tree.leaves(of_sums), jax.tree.leaves([parts[:2] for parts in sums]), strict=True)
             total = sum(jnp.vdot(weight, part.astype(weight.dtype)) for weight, part in pairs)
@@ -183,33 +197,40 @@ def _is_pair(node: PyTree) -> bool:
     return isinstance(node, tuple | list) and len(node) == 2
 
 
-def _smooth_sums(m: Measurement, state: DualState, rows: int) -> tuple[Array, Array, Array]:
+def _smooth_sums(m: Measurement, state: DualState) -> tuple[Array, Array, Array]:
     """Sums that add up over batches. The smooth stand-in for a value is Σ factor·total/weight on their last axis."""
     if m.tally is not None and not m.edited:
         sums = m.tally.sharp or m.tally.soft or m.tally.hard
         parts = sums.total.sum(-1), sums.weight.sum(-1), m.tally.factor[..., 0]
         total, weight, factor = (part.reshape(-1, part.shape[-1]) for part in parts)
         return total, weight, factor
-    weight = lax.stop_gradient(weights_of(_weighted([m], rows)[0]))
+    weight = weights_of(m)
     total = weight * (m.value if m.surrogate is None else m.surrogate)
     if m.index is not None:
         total, weight = (jnp.zeros(state.shape, x.dtype).at[m.index].add(x, mode="drop") for x in (total, weight))
     return total.reshape(-1, 1), weight.reshape(-1, 1), jnp.ones((total.size, 1))
 
 
-def _weighted(values: list[Measurement], rows: int) -> list[Measurement]:
-    """A plain value is taken to be a mean over the rows of its batch."""
-    return [
-        m.replace(weight=np.full(m.value.shape, rows, m.value.dtype)) if m.weight is m.index is None else m
-        for m in values
-    ]
-
-
-def _part(name: str, m: Measurement, which: int) -> Measurement:
+def _part(m: Measurement, which: int) -> Measurement:
     """The measurement of the steering rows alone, or of the judging rows."""
     if m.edited:
-        raise ValueError(f"{name} was changed with replace, so its rows cannot be split. Return the rate as it comes.")
+        raise ValueError("A rate was changed with replace, so its rows cannot be split. Return it as it comes.")
     return m if m.tally is None else part_of(m, which)
+
+
+def _without_intervals(m: Measurement) -> Measurement:
+    """Keep only the counts among the moments. The others serve intervals, and take most of the time to compile."""
+    if m.tally is None or (moments := m.tally.moments) is None:
+        return m
+    counts = jax.tree.map(jnp.zeros_like, moments)._replace(rows=moments.rows, unit=moments.unit)
+    return m.replace(tally=m.tally.replace(moments=counts))
+
+
+def _pooled(parts: tuple[Measurement, ...]) -> Measurement:
+    """Sums are pooled two at a time, so that one small program serves any number of batches."""
+    return (
+        pool(parts) if parts[1:] and parts[0].index is not None else functools.reduce(lambda *pair: _pool(pair), parts)
+    )
 
 
 def _range(state: DualState) -> np.ndarray:
@@ -221,14 +242,17 @@ def _range(state: DualState) -> np.ndarray:
 def _stored(batches: Iterable[PyTree]) -> list[tuple[PyTree]]:
     """The arguments of each call. What an iterator yields is copied, because a loader may reuse its buffer."""
     if isinstance(batches, dict) or hasattr(batches, "shape") or hasattr(batches, "_fields"):
-        raise TypeError(
-            f"batches must be a list of batches, but is a {type(batches).__name__}. For one, write [batch]."
-        )
+        raise TypeError(f"batches must be a list of batches, not a {type(batches).__name__}. For one, write [batch].")
 
     def kept(leaf: Any) -> Any:
-        if _is_key(leaf) or isinstance(leaf, np.memmap) or (isinstance(leaf, Array) and isinstance(batches, list)):
+        is_key = isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        if (
+            is_key
+            or isinstance(leaf, np.memmap)
+            or (isinstance(batches, list) and isinstance(leaf, Array | np.ndarray))
+        ):
             return leaf
-        return np.asarray(leaf) if isinstance(batches, list) else np.array(leaf)
+        return np.array(leaf)
 
     stored = [(jax.tree.map(kept, batch),) for batch in batches]
     if not stored:
@@ -236,15 +260,10 @@ def _stored(batches: Iterable[PyTree]) -> list[tuple[PyTree]]:
     return jax.device_put(stored) if len(stored) == 1 else stored
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _length(leaf: Any) -> int | None:
-    """The length of an array's first axis, unless it is a PRNG key, typed or raw."""
-    return (
-        None if not leaf.shape or (not _is_key(leaf) and (leaf.shape, leaf.dtype) == ((2,), np.uint32)) else len(leaf)
-    )
+def _length(leaf: Array) -> int | None:
+    """The length of an array's first axis. A raw PRNG key, like a typed one, has none."""
+    is_raw_key = leaf.shape == (2,) and leaf.dtype == np.uint32
+    return len(leaf) if leaf.shape and not is_raw_key else None
 
 
 def _rows(batch: PyTree) -> int:

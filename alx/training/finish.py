@@ -5,25 +5,19 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 
 from alx import _checks, _models
 from alx._trees import PyTree, nodes
-from alx.diagnostics import rule
 from alx.diagnostics.reporting import Report, Restoration, report
-from alx.diagnostics.rule import named_states
-from alx.multipliers.state import DualState
+from alx.diagnostics.rule import named_states, tolerance_of
 from alx.projection.state import ProjectionState
 from alx.training.evaluation import Point, Problem
-from alx.training.restoration import Metric, Search, equilibrate, greatest_in_constraint
+from alx.training.restoration import PATIENCE, Search, equilibrate
 from alx.wrappers.constrained import ConstrainedState
 
 Params = TypeVar("Params")
 
-# The formats to which a model may be rounded, and the greatest share of the loss that their margin may cost.
-MARGINS = {(jnp.float16, jnp.bfloat16): 0.005, (jnp.float16,): 0.05}
-RESTARTS = np.geomspace(1, 100, 24)  # The sizes of random moves, in units of the steps that `equilibrate` takes.
 HALVINGS = 10  # Of the range in which a conflicting constraint's best value lies.
 SEPARATE = 8  # The elements of a smooth constraint are told apart in a conflict, if there are no more than this.
 
@@ -76,20 +70,29 @@ def finish(
         raise TypeError("finish was given traced values. Call it outside jit; inside, use alx.project.")
     if not callable(terms):
         raise TypeError(f"terms must be a function of params, but got a {type(terms).__name__}.")
-    log = progress if callable(progress) else lambda line: progress and print(line, file=sys.stderr, flush=True)
     trainable, model_state, merge = _models.split(params)
 
     def terms_at(trainable: PyTree, *batch: PyTree) -> PyTree:
         return terms(_models.for_inference(merge(trainable, model_state)), *batch)
 
     states, problem = named_states(duals), Problem(trainable, terms_at, duals, confidence, mask, batches)
+
+    def show(point: Point) -> None:
+        outside = np.sum(point.excess > search.tolerance)
+        standing = f"{outside:,} outside, the worst by {point.excess.max():.3g}" if outside else "none outside"
+        line = f"finish: pass {problem.passes}, {standing}" + ("" if point.loss is None else f", loss {point.loss:.6g}")
+        if progress:
+            progress(line) if callable(progress) else print(line, file=sys.stderr, flush=True)
+
     with np.errstate(all="ignore"):  # A trial step may overflow. The search rejects whatever is not finite.
         origin = problem.at(problem.start)
         if len(problem.batches) > 1:
             problem.check_means()
-        search = _search(problem, origin, states, tolerance, log)
-        nearest, formats = _solve(search, origin)
+        search = _search(problem, origin, states, tolerance)
+        show(origin)
+        nearest, formats = _with_margin(search, origin, _solve(search, origin, show))
         reached = search.worst(nearest) <= 0
+        show(nearest)
         conflicts = [] if reached or confidence else _conflicts(search, origin, _candidates(search, origin, states))
     point = nearest if reached else origin
     result = report(duals, problem.structure.unflatten(point.values), tolerance=tolerance, confidence=confidence)
@@ -110,65 +113,62 @@ def _duals(given: PyTree) -> PyTree:
     return wrappers[0][1].duals if len(wrappers := nodes(given, ConstrainedState)) == 1 else given
 
 
-def _search(problem: Problem, origin: Point, states: dict[str, Any], tolerance: Any, log: Callable[..., Any]) -> Search:
-    room, ends = problem.ceiling - problem.floor, abs(np.array([problem.floor, problem.ceiling]))
+def _search(problem: Problem, origin: Point, states: dict[str, Any], tolerance: Any) -> Search:
     given = [tolerance.get(name) if isinstance(tolerance, dict) else tolerance for name in states]
-    allowed = np.concatenate([np.ravel(rule.tolerance_of(*pair)) for pair in zip(states.values(), given, strict=True)])
+    allowed = np.concatenate([np.ravel(tolerance_of(*pair)) for pair in zip(states.values(), given, strict=True)])
     # Unless told otherwise, go inside wherever there is an inside.
-    allowed = allowed * ((room == 0) | np.array([each is not None for each in given])[problem.constraint])
+    allowed = allowed * ((problem.room == 0) | np.array([each is not None for each in given])[problem.constraint])
     # Constraints are compared in shares of their bounds, or of how far they start from them.
-    unit = np.max([greatest_in_constraint(problem, x) for x in (*np.minimum(ends, room), *abs(origin.excess))], 0)
-
-    def show(point: Point) -> None:
-        outside = np.sum(point.excess > allowed)
-        standing = f"{outside:,} outside, the worst by {point.excess.max():.3g}" if outside else "none outside"
-        log(f"finish: pass {problem.passes}, {standing}" + ("" if point.loss is None else f", loss {point.loss:.6g}"))
-
+    bounds = np.minimum(np.abs([problem.floor, problem.ceiling]), problem.room)
+    unit = np.max([problem.greatest_in_constraint(x) for x in (*bounds, *abs(origin.excess))], 0)
+    sizes = np.full(origin.x.size, 0.03 * (np.linalg.norm(origin.x) / np.sqrt(origin.x.size) or 1), float)
     is_smooth = all(m.surrogate is None for m in origin.values)
-    return Search(problem, Metric(), np.where(unit > 0, unit, 1), allowed, show, is_smooth)
+    search = Search(problem, sizes, np.where(unit > 0, unit, 1), allowed, is_smooth)
+    if origin.loss is None or search.worst(origin) <= 0:
+        return search
+    return dataclasses.replace(search, sizes=equilibrate(problem, origin, sizes))
 
 
-def _solve(search: Search, origin: Point) -> tuple[Point, tuple[str, ...]]:
-    """The best point inside, or else the nearest; and the formats to which it can be rounded."""
-    problem, has_loss = search.problem, origin.loss is not None
-    search.show(origin)
-    is_too_wide = problem.alpha is not None and np.any(origin.excess.sum(0) > 2 * search.tolerance)
-    if not 0 < search.worst(origin) < np.inf or is_too_wide or not origin.x.size:
-        return origin, ()
-    if has_loss:
-        search.metric.diagonal = equilibrate(problem, origin)
-    point = search.restore(origin)
-    if search.worst(point) > 0 and problem.alpha is None and not search.is_smooth:
-        point = _restart(search, origin, point)
-    search.show(point)
-    if search.worst(point) > 0:
+def _solve(search: Search, origin: Point, show: Callable[[Point], None]) -> Point:
+    """The cheapest point found inside, or else the nearest. Each stage runs only if those before it fall short."""
+    is_too_wide = np.any(origin.excess.sum(0) > 2 * search.tolerance + 1e-9 * search.unit)  # An interval cannot fit.
+    if not 0 < search.worst(origin) < np.inf or is_too_wide:
+        return origin
+    if search.problem.alpha is not None:  # Lowering the loss, or choosing among many points, would fit the judged rows.
+        return search.restore(origin)
+    point, negligible = search.restore(origin, PATIENCE), abs(origin.loss or 0) * (1e-5 if search.is_smooth else 0.005)
+    if search.worst(point) <= 0 and search.cost(origin, point) <= negligible:
+        return point
+    show(point)
+    point = point if search.worst(point) <= 0 or not search.is_smooth else search.restore(point)
+    hoped = search.minimize(origin, max(search.cost(origin, point), negligible) or 1)
+    point = search.restore(search.best(origin, point, search.restore(hoped)))
+    is_poor = search.worst(point) > 0 or search.cost(origin, point) > 2 * max(search.cost(origin, hoped), negligible)
+    return search.sample(origin, point) if is_poor and not search.is_smooth else point
+
+
+def _with_margin(search: Search, origin: Point, point: Point) -> tuple[Point, tuple[str, ...]]:
+    """A point nearby that stays inside when it is rounded, and the formats for which it does.
+
+    The margin for bfloat16 may cost 0.5% of the loss. That for float16 may cost 1%, or as much as the move did.
+    """
+    if point is origin or search.worst(point) > 0:
         return point, ()
-    if problem.alpha is None and (has_loss or search.is_smooth):  # The loss's gradient would fit the judged rows.
-        point = search.descend(origin, point)
-    for formats, share in MARGINS.items():
+    loss, cost = point.loss or 0, (point.loss or 0) - (origin.loss or 0)
+    for formats, allowed in ((("float16", "bfloat16"), abs(loss) / 200), (("float16",), max(abs(loss) / 100, cost))):
         strict = dataclasses.replace(search, formats=formats)
         safe = strict.restore(strict.at(point.x))
-        before, after = point.loss or 0, safe.loss or 0
-        if strict.worst(safe) <= 0 and after - before <= share * max(abs(before), abs(before - (origin.loss or 0))):
-            return search.at(safe.x), tuple(dtype.__name__ for dtype in formats)
+        if strict.worst(safe) <= 0 and (safe.loss or 0) - loss <= allowed:
+            return search.at(safe.x), formats
     return point, ()
-
-
-def _restart(search: Search, origin: Point, nearest: Point) -> Point:
-    """Try again from random points, ever further away. A block of tied rows can jump right over the allowed range."""
-    random, found = np.random.default_rng(0), [nearest]
-    sizes = np.sqrt(search.metric.diagonal) if origin.loss is not None else 0.03 * np.sqrt(np.mean(origin.x**2))
-    for size in RESTARTS:
-        found.append(search.restore(search.at(origin.x + size * sizes * random.normal(size=origin.x.size)), steps=1))
-    return min(found, key=lambda p: (max(search.worst(p), 0), p.loss or np.linalg.norm(p.x - origin.x)))
 
 
 def _candidates(search: Search, origin: Point, states: dict[str, Any]) -> dict[str, np.ndarray]:
     """The bounds that a conflict may name, each as a mask over the elements."""
-    found = {}
+    found: dict[str, np.ndarray] = {}
     for i, (name, state) in enumerate(states.items()):
         own = search.problem.constraint == i
-        if isinstance(state, DualState) and 1 < own.sum() <= SEPARATE and origin.values[i].surrogate is None:
+        if 1 < own.sum() <= SEPARATE and origin.values[i].surrogate is None:
             labels = state.names or [", ".join(map(str, index)) for index in np.ndindex(state.shape)]
             found |= {f"{name}[{label}]": own & (own.cumsum() == k + 1) for k, label in enumerate(labels)}
         else:
@@ -229,7 +229,7 @@ def _failure(restoration: Restoration, confidence: float | None) -> Iterable[str
     elif restoration.conflicts:
         advice = "It searches only near that model."
     else:
-        advice = "Train for longer, or check that the values are finite and that they depend on what may move."
+        advice = "Train for longer, or check that the loss and values are finite, and depend on what may move."
     yield (
         "finish did not reach the bounds, and returned the model that it was given. "
         f"The nearest point that it found was outside: {outside}. {advice}"

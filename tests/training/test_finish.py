@@ -9,6 +9,7 @@ from scipy import optimize, stats
 
 import alx
 from alx import rates
+from benchmarks import finishing
 from tests.helpers import close
 
 finish = functools.partial(alx.finish, progress=False)
@@ -47,6 +48,122 @@ def test_smooth_bounds_end_at_scipys_nearest_point():
     close(w, exact, 0.01)
     assert report.feasible and axes @ np.asarray(w) ** 2 <= 1
     assert "2 outside" in lines[0] and "none outside" in lines[-1]
+
+
+def test_the_units_of_the_parameters_do_not_matter():
+    def terms(w):
+        return (w[0] - 2) ** 2 + (1000 * w[1] - 1) ** 2, w.sum()
+
+    w, report = finish(np.array([1.01, 0.001]), terms, alx.at_most(1.0))
+    assert report.feasible and not report.findings and 1.002 <= terms(w)[0] < 1.01
+    close([report.restoration.loss_before, report.restoration.loss_after], [0.9801, terms(w)[0]], 1e-5)
+    assert "took the loss from 0.9801 to 1.00" in str(report)
+
+
+def test_a_regression_in_raw_units_ends_at_the_constrained_least_squares_solution():
+    random = np.random.default_rng(0)
+    x = np.column_stack([random.uniform(20, 70, 500), random.lognormal(10.5, 0.5, 500), np.ones(500)])
+    y = x @ [0.02, 2e-5, -1] + 0.25 * random.normal(size=500)
+    free, direction = np.linalg.lstsq(x, y)[0], np.linalg.solve(x.T @ x, [1, 1, 0])
+    bound = 0.8 * free[:2].sum()
+    exact = free - direction * (free[:2].sum() - bound) / direction[:2].sum()
+
+    def terms(w):
+        return ((x @ w - y) ** 2).mean(), w[:2].sum()
+
+    w, report = finish(free, terms, alx.at_most(bound))
+    assert report.feasible and 1.03 * terms(free)[0] < terms(w)[0] < 1.01 * terms(exact)[0]
+
+
+@slow
+@pytest.mark.parametrize(("kind", "outside"), [("squares", 0.2), ("logistic", 0.2), ("squares", 0.01)])
+def test_convex_problems_end_within_a_hundredth_of_scipys_loss(kind, outside):
+    terms, optimum = finishing.convex_problem(kind, seed=100)
+    w, report = finish(optimum(0.5 * (1 + outside))[0], terms, alx.at_most(0.5, shape=3))
+    assert report.feasible and terms(np.asarray(w), np)[0] < 1.01 * optimum(0.5)[1]
+
+
+def test_it_does_not_go_on_training():
+    """Moving w₀ to its bound costs 0.21, and training w₁ would gain 25."""
+    w, report = finish(np.array([1.1, 0.0]), lambda w: ((w[0] - 2) ** 2 + (w[1] - 5) ** 2, w[0]), alx.at_most(1.0))
+    assert report.feasible and w[1] < 1 and report.restoration.loss_after < 1.001 * report.restoration.loss_before
+
+
+@pytest.mark.parametrize(
+    ("result", "duals", "sees_loss"),
+    [
+        (lambda w: (w[0], w[1]), (alx.at_most(1.0), alx.at_most(2.0)), False),
+        (lambda w: (w @ w, (w[0], w[1])), (alx.at_most(1.0), alx.at_most(2.0)), True),
+        (lambda w: (w[0], w[1:]), (alx.at_most(1.0), alx.at_most(2.0, shape=2)), False),
+        (lambda w: (w[0], w[1]), alx.at_most(1.0, shape=2), False),
+        (lambda w: (w @ w, w[:2]), alx.at_most(1.0, shape=2), True),
+    ],
+)
+def test_a_pair_of_values_is_not_mistaken_for_a_loss_and_a_value(result, duals, sees_loss):
+    _, report = finish(W, result, duals)
+    assert report.feasible and report.restoration.loss_before == (1.25 if sees_loss else None)
+
+
+def test_the_values_alone_may_be_given_by_keyword():
+    w, report = finish(np.array([3.0, 4.0]), values_fn=jnp.linalg.norm, duals=alx.at_most(1.0))
+    close(w, [0.6, 0.8], 0.01)
+    assert "did not see the loss" in str(report) and not report.findings
+
+
+def test_a_projection_is_refused_and_the_remedy_keeps_its_constraint():
+    start, dual = np.array([0.55, 0.45], np.float32), alx.at_most(0.5)
+    tx = alx.constrained(alx.projected(optax.sgd(0.1), lambda w: w.sum() - 1), lambda w: w[0], dual)
+    with pytest.raises(ValueError, match=r"projection.*alx.equal_to\(0.0\)"):
+        finish(start, lambda w: w[0], tx.init(start))
+    w, report = finish(start, lambda w: [w[0], w.sum() - 1], [dual, alx.equal_to(0.0)])
+    close(w, [0.5, 0.5], 0.002)
+    assert report.feasible
+
+
+def test_conflicting_bounds_are_named_with_what_each_can_reach():
+    def terms(w):
+        return w @ w, {"right": (w[0] - 1) ** 2 + 0.25, "left": (w[0] + 1) ** 2 + 0.25, "other": w[1]}
+
+    start, duals = np.array([0.1, 1.0]), dict.fromkeys(["right", "left", "other"], alx.at_most(0.8))
+    w, report = finish(start, terms, duals)
+    (conflict,), finding = report.restoration.conflicts, report.findings[0]
+    assert w is start and report.feasible is False and set(conflict) == {"left", "right"}
+    close(list(conflict.values()), 2 * [(2 - 0.55**0.5) ** 2 + 0.25], 0.005)
+    assert "left and right conflict" in finding and "can reach 1.83" in finding and "other " not in finding
+
+
+@slow
+def test_two_conflicts_among_the_elements_of_an_array_are_told_apart():
+    def values(w):
+        return jnp.stack([w[0], 3 - w[0], w[2], w[1], 4 - w[1]])
+
+    _, report = finish(np.full(3, 1.5), values, alx.at_most(1.0, names=list("abcde")))
+    found = {name: round(value, 2) for conflict in report.restoration.conflicts for name, value in conflict.items()}
+    assert sorted(map(len, report.restoration.conflicts)) == [2, 2]
+    assert found == {"constraint[a]": 2, "constraint[b]": 2, "constraint[d]": 3, "constraint[e]": 3}
+
+
+def test_a_cap_on_tied_scores_survives_rounding_to_16_bits():
+    random = np.random.default_rng(0)
+    x = np.column_stack([random.random((2000, 3)) < 0.5, np.ones(2000)]).astype(np.float32)
+    start = np.array([1.3, 0.9, 0.7, -1.45], np.float32)
+    label = x @ start + random.logistic(size=2000) > 0
+
+    def terms(w):
+        return jnp.logaddexp(0, (1 - 2 * label) * (x @ w)).mean(), rates.false_positive_rate(x @ w, label)
+
+    w, report = finish(start, terms, alx.at_most(0.2))
+    assert report.feasible and report.restoration.formats == ("float16", "bfloat16")
+    for dtype in ("float32", "float16", "bfloat16"):
+        assert 0 < np.mean((x @ np.asarray(w).astype(dtype).astype(float))[~label] > 0) <= 0.2 < terms(start)[1].value
+
+
+@slow
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_parity_with_tied_scores_is_met_about_as_cheaply_as_by_two_thresholds(seed):
+    start, terms, best = finishing.tied_problem(seed)
+    w, report = finish(start, terms, alx.between(-0.03, 0.03))
+    assert report.feasible and abs(terms(w)[1].value) <= 0.03 and terms(w)[0] < 1.05 * best
 
 
 def test_a_hard_gap_ends_just_inside():
@@ -128,6 +245,33 @@ def test_batches_are_pooled_as_one(confidence):
         close(w, finish(W, values, duals, batches=[(X, GROUP)])[0], 0.01)
 
 
+def test_a_maximum_is_not_averaged_over_batches():
+    with pytest.raises(ValueError, match=r"not a mean.*index="):
+        finish(W, lambda w, batch: jnp.max(batch @ w), alx.at_most(3.5), batches=np.split(X, 20))
+
+
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_prng_key_is_not_taken_for_the_rows(make_key):
+    def terms(w, batch):
+        key, x = batch
+        return w * x.mean(), w * (x + jax.random.normal(key, x.shape)).mean()
+
+    keys, columns = [make_key(0), make_key(1)], [np.full(990, 2, np.float32), np.zeros(10, np.float32)]
+    noise = np.concatenate([jax.random.normal(key, x.shape) for key, x in zip(keys, columns, strict=True)]).mean()
+    _, report = finish(1.0, terms, alx.at_most(5.0), batches=zip(keys, columns, strict=True))
+    close([report.restoration.loss_before, report.constraints["constraint"].value], [1.98, 1.98 + noise], 1e-5)
+
+
+def test_a_loader_may_reuse_its_buffer():
+    def loader(buffer):
+        for start in range(0, 40, 10):
+            buffer[:] = np.arange(start, start + 10)
+            yield {"x": buffer}
+
+    _, report = finish(1.0, lambda w, b: w * b["x"].mean(), alx.at_most(50.0), batches=loader(np.empty(10, np.float32)))
+    close(report.constraints["constraint"].value, 19.5, 1e-5)
+
+
 @slow
 def test_indexed_rows_end_at_the_nearest_point():
     def values(w, batch):
@@ -166,6 +310,24 @@ def test_confidence_leaves_room_and_noise_cannot_be_used_to_pass():
     assert report.feasible and true_gap(w) <= 0.3
 
 
+@slow
+def test_a_sample_too_small_for_the_claim_leaves_the_model_unmoved_and_says_what_it_can_certify():
+    random = np.random.default_rng(0)
+    x, group = random.normal(size=(11_000, 3)).astype(np.float32), random.choice(4, 11_000, p=[0.6, 0.25, 0.1, 0.05])
+    label = x @ W + random.logistic(size=11_000) > 1
+
+    def terms(w):
+        return jnp.logaddexp(0, (1 - 2 * label) * (x @ w)).mean(), rates.equalized_odds(
+            x @ w, label, group, num_groups=4
+        )
+
+    w, report = finish(W, terms, alx.between(-0.02, 0.02, shape=(2, 6)), 0.95)
+    assert w is W and not report.feasible and "finish(" not in str(report)
+    tightest = 1.001 * np.abs(report.constraints["constraint"].certified).max()
+    w, report = finish(W, terms, alx.between(-tightest, tightest, shape=(2, 6)), 0.95)
+    assert w is W and report.feasible and tightest < 0.3
+
+
 @pytest.mark.parametrize(
     ("values", "options", "message"),
     [
@@ -177,6 +339,8 @@ def test_confidence_leaves_room_and_noise_cannot_be_used_to_pass():
         (parity, {"batches": iter([])}, "empty"),
         (lambda w: w, {}, r"terms has shape \(3,\)"),
         (0.5, {}, "must be a function"),
+        (lambda w: (w, w.sum()), {}, "scalar loss"),
+        (jnp.sum, {"mask": False}, "may move"),
     ],
 )
 def test_what_cannot_be_finished_is_refused_by_name(values, options, message):

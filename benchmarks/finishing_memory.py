@@ -20,7 +20,7 @@ X = (random.normal(size=(ROWS, WIDTH)) + 0.3 * random.normal(size=(10, WIDTH))[G
 LABELS = jnp.tanh(X @ PARAMS[0]) @ PARAMS[1] + 0.3 * random.normal(size=ROWS)
 BATCHES = list(zip(*(np.split(column, ROWS // BATCH) for column in (X, GROUPS, np.arange(ROWS))), strict=True))
 CASES = {
-    "One gap": (lambda z, b: alx.rates.demographic_parity(z, b[1] < 5), alx.between(-0.02, 0.02)),
+    "One gap": (lambda z, b: alx.rates.demographic_parity(z, b[1] < 5), alx.between(0.1, 0.15)),
     "45 gaps": (lambda z, b: alx.rates.demographic_parity(z, b[1], num_groups=10), alx.between(-0.1, 0.1, shape=45)),
     "256 indexed rows": (lambda z, b: alx.Measurement(z, index=b[2]), alx.at_most(1.0, shape=ROWS)),
 }

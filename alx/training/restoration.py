@@ -122,7 +122,7 @@ class Search:
             value = (rise**2 + np.sum(excess**2)) / 2
             return (value, slope) if np.isfinite(value + slope.sum()) else (1e6, np.zeros_like(move))
 
-        method = "L-BFGS-B" if start.x.size < 1e7 else "CG"  # CG holds no history of vectors.
+        method = "L-BFGS-B" if start.x.size < 1e6 else "CG"  # L-BFGS-B holds 25 more vectors in float64.
         options = {"maxiter": 40 if self.is_smooth else 15}
         found = optimize.minimize(objective, np.zeros(start.x.size), jac=True, method=method, tol=1e-9, options=options)
         return self.at(start.x + self.sizes * found.x)

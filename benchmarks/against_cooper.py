@@ -1,4 +1,4 @@
-"""Check each row of docs/cooper.md, by training one small problem in Cooper and in alx.
+"""Check the table in docs/methods.md, by training one small problem in Cooper and in alx.
 
 A row holds if x and λ agree at each of 40 steps. The rows that the page calls different must differ.
 Run from the repository's root, with the `cooper` extra: python -m benchmarks.against_cooper

@@ -18,6 +18,7 @@ SECTIONS = {
     "Uncertainty": (alx, "mean interval pool"),
     "Projection": (alx, "projected project project_gradient Outcome ProjectionState"),
     "Results": (alx, "finish report Report Verdict metrics plot init_best keep_best Best"),
+    "What `finish` did": (alx.diagnostics.reporting, "Restoration"),
     "Checkpoints": (alx, "migrate"),
 }
 
@@ -35,11 +36,15 @@ def markdown(docstring):
         title, body = match[1], textwrap.dedent(match[2]).strip("\n")
         if title == "Example":
             return f"```pycon\n{body}\n```\n"
+        if title == "References":
+            return "**References:**\n\n" + re.sub(r"^(?=\S)", "- ", body, flags=re.M) + "\n"
         if title == "Returns":
             return f"**Returns:** {body}\n"
         return re.sub(r"^(\w+):", r"- `\1`:", body, flags=re.M).replace("\n    ", "\n  ") + "\n"
 
-    return re.sub(r"^(Args|Attributes|Returns|Example):\n((?:    .*\n?)+)", section, docstring, flags=re.M).strip()
+    docstring = re.sub(r"docs/(\w+\.md)", r"[\1](\1)", docstring)
+    titles = "Args|Attributes|Returns|References|Example"
+    return re.sub(rf"^({titles}):\n((?:    .*\n?)+)", section, docstring, flags=re.M).strip()
 
 
 def entry(module, name):
@@ -52,7 +57,7 @@ def entry(module, name):
     for key, member in vars(thing).items() if inspect.isclass(thing) else ():
         if isinstance(member, property):
             members.append(f"- `{key}`: {member.__doc__}")
-        elif inspect.isfunction(member) and member.__module__.startswith("alx") and not key.startswith("_"):
+        elif inspect.isfunction(member) and member.__module__.startswith("alx") and not key.startswith(("_", "tree_")):
             members.append(f"- `{signature(key, member)}`: {member.__doc__}")
     return "\n\n".join([*parts, "\n".join(members)]).strip()
 

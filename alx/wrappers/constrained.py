@@ -72,7 +72,7 @@ def constrained(
     penalty to them. A method with no cadence updates at every step.
 
     Around L-BFGS or a line search, the method of multipliers takes the place of each state's method, so that λ
-    stays fixed while the optimizer searches. docs/optimizers.md has the rule, and what is refused.
+    stays fixed while the optimizer searches. docs/scientific.md has the rule, and what is refused.
 
     Args:
         optimizer: The optimizer of the parameters. It may be `projected`.

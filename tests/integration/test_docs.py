@@ -2,20 +2,13 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import pytest
 
 import alx
 from docs import make_api
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+from docs.run_pages import BLOCK, PAGES, ROOT, run
 
 
 @pytest.mark.parametrize(
@@ -23,16 +16,19 @@ def python_blocks(page):
     [
         pytest.param(page, id=page.name, marks=[] if page.name == "README.md" else [pytest.mark.slow])
         for page in PAGES
-        if python_blocks(page)
+        if BLOCK.search(page.read_text(encoding="utf-8"))
     ],
 )
 def test_python_blocks_run_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        for block in python_blocks(page):
-            if "import nnx" not in block or jax.__version__ != "0.12.2":  # There flax.nnx does not import.
-                exec(compile(block, page.name, "exec"), names)
+    with jax.numpy_rank_promotion("allow"):
+        renewed = run(page)
+    assert words(renewed) == words(page.read_text(encoding="utf-8")), "run python -m docs.run_pages"
+
+
+def words(text):
+    """The text without what rounding can change: its numbers, and whether a value just inside a bound is binding."""
+    return re.findall(r"[A-Za-z]{2,}", text.replace("slack", "binding"))
 
 
 def test_the_api_reference_is_current_and_whole():

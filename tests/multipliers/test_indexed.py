@@ -9,7 +9,7 @@ from tests.helpers import close
 
 @pytest.mark.parametrize("size", [1, 2, 37])
 def test_repeated_rows_are_averaged_as_numpy_averages_them(size):
-    """Cooper sums them, as docs/cooper.md says."""
+    """Cooper sums them, as docs/methods.md says."""
     random = np.random.default_rng(size)
     index, values = random.integers(5, size=size), random.normal(size=size)
     counts = np.bincount(index, minlength=5)

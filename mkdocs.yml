@@ -15,7 +15,9 @@ not_in_nav: "*.py.md"
 theme:
   name: material
   font: false # The site loads nothing from another host.
-  features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
+  features: [toc.integrate, navigation.sections, navigation.footer, content.code.copy, search.highlight]
+
+extra_css: [docs/site.css]
 
 markdown_extensions:
   - pymdownx.arithmatex: { generic: true }

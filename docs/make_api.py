@@ -51,7 +51,8 @@ def entry(module, name):
     thing, full_name = getattr(module, name), f"{module.__name__}.{name}"
     parts = [f"### `{full_name}`"]
     if inspect.isfunction(thing):
-        parts.append(f"```text\n{signature(full_name, thing)}\n```")
+        call = textwrap.fill(signature(full_name, thing), 110, subsequent_indent="    ")
+        parts.append(f"```text\n{call}\n```")
     parts.append(markdown(inspect.getdoc(thing)))
     members = []
     for key, member in vars(thing).items() if inspect.isclass(thing) else ():

@@ -21,7 +21,7 @@ def on_files(files, config):
     def paths(*patterns):
         return [(path.relative_to(ROOT).as_posix(), path) for pattern in patterns for path in ROOT.glob(pattern)]
 
-    for name, path in paths("README.md", "CHANGELOG.md", "docs/*.md", "docs/*.png"):
+    for name, path in paths("README.md", "CHANGELOG.md", "docs/*.md", "docs/*.png", "docs/*.css"):
         add(name, abs_src_path=str(path))
     text = "".join(path.read_text(encoding="utf-8") for _, path in paths("*.md", "docs/*.md"))
     for name, path in paths(*set(re.findall(r"\]\((?:\.\./)?([\w/]+\.py)\)", text))):

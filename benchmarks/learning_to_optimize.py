@@ -23,8 +23,8 @@ from scipy import optimize
 import alx
 from benchmarks import timing
 
-VARIABLES, ROWS, BATCH, STEPS = 100, 50, 256, 1000
-TARGET = 1e-5
+VARIABLES, ROWS, BATCH, STEPS = 100, 50, 256, 2500
+LEARNING_RATE, TARGET = 6e-3, 1e-5
 
 _random = np.random.RandomState(17)
 Q, P = _random.random((2, VARIABLES))
@@ -85,7 +85,7 @@ def by_pinet(iterations, sigma, omega, backward=25):
 
 
 def training(layer, cost, state=None):
-    tx = optax.adam(optax.cosine_decay_schedule(3e-3, STEPS))
+    tx = optax.adam(optax.cosine_decay_schedule(LEARNING_RATE, STEPS))
 
     def step(state, b):
         params, opt_state = state
@@ -119,13 +119,27 @@ def costs():
 
 
 def tuned_pinet(points, b):
-    """For each number of iterations, until one meets the target: the least violation, with its σ and ω."""
+    """For more and more iterations, until they meet the target: the best σ and ω, and the fewest backward iterations.
+
+    With a small σ pinet is soon feasible, but far from the nearest point, so it must also come within 0.1% of that.
+    The backward iterations must give the cost's gradient to within 5%.
+    """
+    nearest, slope = jax.jit(by_alx)(points, b), jax.jit(jax.grad(lambda y: convex(by_alx(y, b)).sum()))(points)
+
+    def error(iterations, sigma, omega):
+        y = layer(points, b, iterations, sigma, omega)
+        return max(violation(y, b) / TARGET, np.linalg.norm(y - nearest) / np.linalg.norm(nearest) / 1e-3)
+
+    def is_enough(*settings):
+        found = jax.grad(lambda y: convex(by_pinet(*settings)(y, b)).sum())(points)
+        return np.linalg.norm(found - slope) < 0.05 * np.linalg.norm(slope)
+
     layer = by_pinet(0, 1.0, 1.7)
     for iterations in (50, 100, 200, 400):
-        settings = itertools.product((0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0), (1.5, 1.7, 1.9))
-        worst, sigma, omega = min((violation(layer(points, b, iterations, s, o), b), s, o) for s, o in settings)
-        yield iterations, sigma, omega
-        if worst < TARGET:
+        settings = itertools.product((0.1, 0.3, 0.6, 1.0, 2.0, 4.0), (1.5, 1.7, 1.9))
+        least, sigma, omega = min((error(iterations, s, o), s, o) for s, o in settings)
+        yield iterations, sigma, omega, next((n for n in (5, 10) if is_enough(iterations, sigma, omega, n)), 25)
+        if least < 1:
             break
 
 
@@ -134,8 +148,10 @@ def against_pinet():
     if not importlib.util.find_spec("pinet"):
         return print("pinet is not installed: pip install --no-deps pinet-hcnn beartype")
     state = trained(convex)[0].state
-    settings = [(100, 1.0, 1.7), *tuned_pinet(NETWORK.apply(state[0], VALIDATION[:BATCH]), VALIDATION[:BATCH])]
-    layers = {"alx": by_alx} | {"pinet, {} iterations, σ = {}, ω = {}".format(*s): by_pinet(*s) for s in settings}
+    settings = [(100, 1.0, 1.7, 25), *tuned_pinet(NETWORK.apply(state[0], VALIDATION[:BATCH]), VALIDATION[:BATCH])]
+    layers = {"alx": by_alx} | {
+        "pinet, {} iterations, σ = {}, ω = {}, {} backward".format(*s): by_pinet(*s) for s in settings
+    }
     ends = {name: jax.jit(layer)(NETWORK.apply(state[0], TEST), TEST) for name, layer in layers.items()}
     cases = {name: training(layer, convex, state) for name, layer in layers.items()}
     times = timing.interleave(cases, 1, 25)

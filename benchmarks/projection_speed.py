@@ -99,5 +99,32 @@ def manifolds():
         )
 
 
+def layers():
+    """`project` and its derivative on a batch, for curved sets and for sparse ones with thousands of rows."""
+    random = np.random.default_rng(0)
+    weights, ramp = 10 ** random.uniform(-1, 1, 100), np.linspace(0, 1, 2000)
+    problems = {
+        "ellipsoid in 100 dimensions": (random.normal(size=(256, 100)), None, lambda p: weights @ p**2 - 1),
+        "4 friction cones": (
+            random.normal(size=(256, 4, 3)),
+            None,
+            lambda p: jnp.linalg.norm(p[:, :2], axis=1) - p[:, 2] / 2,
+        ),
+        "simplex, 2,001 rows": (random.normal(size=(32, 2000)), lambda p: p.sum() - 1, jnp.negative),
+        "increasing sequence, 1,999 rows": (ramp + 0.01 * random.normal(size=(32, 2000)), None, lambda p: -jnp.diff(p)),
+    }
+    print("\n| Set | Batch | Point and derivative, ms | Compile, s | Converged |")
+    for name, (points, equality, inequality) in problems.items():
+
+        def reading(x, equality=equality, inequality=inequality):
+            point, outcome = alx.project(x, equality, inequality=inequality)
+            return jnp.sum(jnp.sin(point)), outcome.converged
+
+        solve = jax.vmap(jax.grad(reading, has_aux=True))
+        case = Case(lambda _, x, solve=solve: solve(x), (points, np.zeros(len(points), bool)), points)
+        step = np.median(timing.interleave({name: case}, 1, 3)[name])
+        print(f"| {name} | {len(points)} | {1e3 * step:.0f} | {case.compile_time:.0f} | {case.state[1].mean():.1%} |")
+
+
 if __name__ == "__main__":
-    timing.main(__doc__, small, large, manifolds)
+    timing.main(__doc__, small, large, manifolds, layers)

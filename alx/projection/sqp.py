@@ -63,17 +63,17 @@ def nearest_on_affine(problem: Problem) -> Found:
 
     def refine(last: tuple[Found, Array, Array]) -> tuple[Found, Array, Array]:
         found, share, _ = last
-        target, floor = (start - found.point) * share, start.eps * found.point.norm() / 4
+        target, floor = (start - found.point) * share, start.eps * found.point.norm() / 16
         offset, guess = linear.distances(problem.evaluate(found.point)), _weights(linear, found) * share
         solution, working = linear.nearest(linear.coordinates(target), offset, guess=guess, floor=floor)
         step = target + linear.step(solution.change)
         point, size = found.point + step, target.norm() + step.norm()
-        solved = solution.converged & (solution.residual.norm() <= linear.precision * size + 16 * floor)
+        solved = solution.converged & (solution.residual.norm() <= linear.precision * size + 64 * floor)
         # The first pass knows the multipliers best. Those of a later one are smaller, beside the same rounding.
         multipliers = linear.split(solution.multipliers * linear.inverse_norms)
         first = found._replace(multipliers=multipliers, binding=_binding(linear, working), converged=solved)
         found = select(share == 1, first, found._replace(converged=found.converged & solved))
-        return found._replace(point=point), share / REFINEMENT, (size > point.norm() / 4) & (share > start.eps**0.7)
+        return found._replace(point=point), share / REFINEMENT, (size > point.norm() / 16) & (share > start.eps**0.7)
 
     blank = _unsolved(problem)
     found = lax.while_loop(lambda last: last[-1], refine, (blank, blank.reach + 1, linear.finite))[0]
@@ -230,10 +230,7 @@ def adjoint(problem: Problem, found: Found, cotangent: Vector, affine: bool) -> 
     working = linear.rows(found.binding) if any(problem.is_inequality) else None
     size = abs(cotangent).max()
     along, weights, solved = _decompose(linear, working, cotangent * ratio(1, size))
-    if affine:  # What the first solve leaves can be large along nearly dependent rows.
-        along, more, refined = _decompose(linear, working, along)
-        weights, solved = weights + more, solved & refined
-    else:
+    if not affine:
         hessian, project = _hessian(problem, found.multipliers), lambda v: _decompose(linear, working, v)[0]
         newton = projected_conjugate_gradients(
             hessian, project, where(along.norm() > 8 * along.eps * weights.norm(), along, 0)

@@ -1,4 +1,5 @@
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -28,7 +29,7 @@ def test_a_state_of_format_1_opens_with_its_verdict():
     old["inner_state"] = (optax.TraceState(trace), optax.EmptyState())
 
     def restore(template):
-        chex.assert_trees_all_equal_shapes_and_dtypes(template, old)
+        jax.tree.map(chex.assert_trees_all_equal_shapes_and_dtypes, template, old)  # A ValueError in another format.
         return old
 
     for state in serialization.from_bytes(like, serialization.to_bytes(old)), alx.migrate(restore, like):

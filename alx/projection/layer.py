@@ -12,16 +12,7 @@ from alx import _wrappers
 from alx._trees import PyTree
 from alx.projection import norms, sqp
 from alx.projection.linear_algebra import Vector, where
-from alx.projection.problem import (
-    ConstraintFn,
-    Mask,
-    Problem,
-    check_constraints,
-    movable_of_kind,
-    problem_at,
-    solving,
-    trace,
-)
+from alx.projection.problem import ConstraintFn, Mask, Problem, movable_of_kind, problem_at, solving, trace
 
 Saved = tuple[sqp.Found, list[Array]]  # The answer and the constraints' constants.
 
@@ -66,7 +57,6 @@ def project(
         >>> print(f"{point[0]:.4f} {point[1]:.4f} {outcome.converged}")
         0.6000 0.8000 True
     """
-    check_constraints(equality, inequality)
     args = _wrappers.constraint_args(x, {"constraint_args": constraint_args})
     with jax.default_matmul_precision("highest"):
         problem = problem_at(x, movable_of_kind(mask, x, jnp.number), equality, inequality, args, None)

@@ -1,9 +1,9 @@
 """The constraints' Jacobian at a point, dense or matrix-free, and least-squares solves with it."""
 
 import abc
+import copy
 import itertools
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -27,11 +27,10 @@ from alx.projection.problem import Problem
 
 FAR = 1e15  # A distance that stands for any greater one, and whose square is finite.
 PROBES = 16  # The random products from which the lengths of a matrix-free Jacobian's rows are estimated.
-Seminorm = Callable[[Vector], Array]
 
 
 class Solution(NamedTuple):
-    """The δ that minimises damping·‖δ‖² + ‖J(target + δ) + offset‖² over some working rows.
+    """The δ that minimises damping·‖δ‖² + ‖J(target + δ) + offset‖² over the rows that bind.
 
     With no damping it is the shortest δ among those that leave the least residual.
     """
@@ -71,10 +70,6 @@ class Linearization(abc.ABC):
     def step(self, coordinates: Vector) -> Vector:
         return coordinates
 
-    def bound(self, seminorm: Seminorm, coordinates: Vector) -> Array:
-        """At least the seminorm of the step with these coordinates, and not much more."""
-        return seminorm(self.step(coordinates))
-
     @abc.abstractmethod
     def apply(self, coordinates: Vector) -> Vector: ...
 
@@ -82,8 +77,14 @@ class Linearization(abc.ABC):
     def transpose(self, rows: Vector) -> Vector: ...
 
     @abc.abstractmethod
-    def solve(self, working: Vector | None, target: Vector | None, offset: Vector, damping: Scalar) -> Solution:
-        """None means all rows for `working`, and zero for `target`."""
+    def solve(self, target: Vector | None, offset: Vector, damping: Scalar) -> Solution:
+        """Take every row that has a normal as an equality. None means zero for `target`."""
+
+    def restricted(self, working: Vector | None) -> Self:
+        """For solves with the `working` rows alone: the others count as having no normal. None means all rows."""
+        other = copy.copy(self)
+        other.inverse_norms = where(True if working is None else working, self.inverse_norms, 0)
+        return other
 
     def nearest(
         self,
@@ -100,7 +101,7 @@ class Linearization(abc.ABC):
         as long as `floor`. If the rows contradict each other it leaves about the least violation.
         """
         if not self.has_inequalities:
-            return self.solve(None, target, offset, damping), None
+            return self.solve(target, offset, damping), None
         bounded = each(lambda flag, row: jnp.zeros_like(row, bool) | flag, self.is_inequality, offset)
         bounded = bounded if held is None else bounded & ~held
         # No step can help a row with no normal.
@@ -170,7 +171,7 @@ class Dense(Linearization):
         self.finite = all_finite((self.residuals, inverse_norms, matrix))
         self.matrix = jnp.where(all_finite(matrix), matrix, 0)
         self.origin = Vector([jnp.zeros_like(matrix[0])])
-        self.whole = _svd(self.matrix)
+        self.svd = _svd(self.matrix)
 
     def _factor(self, problem: Problem) -> tuple[Vector, Array, Array]:
         """The residuals, the inverse lengths of J's rows, and the unit rows in coordinates."""
@@ -200,19 +201,22 @@ class Dense(Linearization):
     def transpose(self, rows: Vector) -> Vector:
         return Vector([rows.parts[0] @ self.matrix])
 
-    def solve(self, working: Vector | None, target: Vector | None, offset: Vector, damping: Scalar) -> Solution:
-        rows = np.ones(offset.size, bool) if working is None else working.parts[0]
-        u, s, vt = self.whole if working is None else _svd(jnp.where(rows[:, None], self.matrix, 0))
+    def solve(self, target: Vector | None, offset: Vector, damping: Scalar) -> Solution:
+        u, s, vt = self.svd
         kept = s > self.precision * s[0]
         u, s = jnp.where(kept[None], u, 0), jnp.where(kept, s, 0)
-        shift = jnp.where(rows, offset.parts[0], 0)
+        shift = where(self.inverse_norms > 0, offset, 0).parts[0]
         # Going through Jz would lose the small angle between two nearly parallel rows.
         excess = shift @ u if target is None else shift @ u + s * (vt @ target.parts[0])
         weights = ratio(excess, jnp.where(kept, s**2 + damping, 0))
-        conflict = shift - u @ (shift @ u)  # What no step can remove.
         multipliers = u @ weights
-        residual = damping * multipliers + conflict
+        residual = damping * multipliers + (shift - u @ (shift @ u))  # The second term is what no step can remove.
         return Solution(Vector([-(s * weights) @ vt]), Vector([multipliers]), Vector([residual]), jnp.array(True))
+
+    def restricted(self, working: Vector | None) -> Self:
+        other = super().restricted(working)
+        other.svd = self.svd if working is None else _svd(jnp.where(working.parts[0][:, None], self.matrix, 0))
+        return other
 
 
 class Affine(Dense):
@@ -233,6 +237,7 @@ class Affine(Dense):
         gram = lambda y: Vector([y.parts[0] @ root.T @ root])  # noqa: E731
         b, bounded, guess = (Vector([rows.parts[0][count:]]) for rows in (excess, bounded, guess))
         onto_equalities, b = inverse @ excess.parts[0][:count], b - overlap @ excess.parts[0][:count]
+        b = where(jnp.linalg.norm(reduced, axis=1) > self.precision, b, 0)  # The equalities decide the other rows.
         found = bounded_conjugate_gradients(gram, b, bounded, guess, damping, floor, self.max_iterations)
         y = found.solution.parts[0]
         multipliers = Vector([jnp.concatenate([onto_equalities @ inverse - y @ overlap, y])])
@@ -255,7 +260,7 @@ class Wide(Dense):
             matrix, basis = factors
             rest, entries = each(lambda part: part[i], basis), matrix[i]
             for _ in range(2):
-                overlaps = jnp.where(jnp.arange(count) < i, _of_each(rest.dot, basis), 0)
+                overlaps = jnp.where(jnp.arange(count) < i, _products(basis, rest), 0)
                 rest, entries = rest - _combination(basis, overlaps), entries + overlaps
             length = jnp.where(rest.norm() < self.precision, 0, rest.norm())
             basis = each(
@@ -267,29 +272,23 @@ class Wide(Dense):
         matrix, self.basis = lax.fori_loop(1, count, orthonormalize, (matrix, normals))
         return residuals, inverse_norms, matrix
 
-    def of_each(self, total: Seminorm) -> Array:
-        return _of_each(total, self.basis)
-
     def coordinates(self, step: Vector) -> Vector:
-        return Vector([self.of_each(step.dot)])
+        return Vector([_products(self.basis, step)])
 
     def step(self, coordinates: Vector) -> Vector:
         return _combination(self.basis, coordinates.parts[0])
 
-    def bound(self, seminorm: Seminorm, coordinates: Vector) -> Array:
-        return abs(coordinates.parts[0]) @ self.of_each(seminorm)  # Spares a copy of the parameters.
 
-
-class OneRow(Wide):
-    """Q is `scale`·`row`. Stacking or scaling the row would each cost XLA a copy of the parameters."""
+class OneRow(Dense):
+    """The basis is the one vector `scale`·`row`. Stacking or scaling it would each cost a copy of the parameters."""
 
     def _factor(self, problem: Problem) -> tuple[Vector, Array, Array]:
         residuals, _, pull = problem.products()
-        self.row, self.scale, inverse_norm = _scaled(pull(each(jnp.ones_like, residuals)) * problem.ready)
+        self.row, self.scale, inverse_norm = _scaled(pull(each(jnp.ones_like, residuals)))
         return residuals, inverse_norm[None], jnp.sign(inverse_norm)[None, None]
 
-    def of_each(self, total: Seminorm) -> Array:
-        return (total(self.row) * self.scale)[None]
+    def coordinates(self, step: Vector) -> Vector:
+        return Vector([(step.dot(self.row) * self.scale)[None]])
 
     def step(self, coordinates: Vector) -> Vector:
         return self.row * (coordinates.parts[0][0] * self.scale)
@@ -315,10 +314,10 @@ def _identity(like: Vector) -> Array:
     return jnp.eye(like.size, dtype=like.dtype)
 
 
-def _of_each(total: Seminorm, rows: Vector) -> Array:
+def _products(rows: Vector, vector: Vector) -> Array:
     # On a CPU, XLA adds up a whole array to full precision, but errs by up to 1e-4 on a long row of a batch.
     # Short rows stay batched: outside jit the map is a Python loop, and Gram-Schmidt runs it twice for every row.
-    return lax.map(total, rows) if rows.size > 512 * len(rows.parts[0]) else jax.vmap(total)(rows)
+    return lax.map(vector.dot, rows) if rows.size > 512 * len(rows.parts[0]) else jax.vmap(vector.dot)(rows)
 
 
 def _combination(rows: Vector, weights: Array) -> Vector:
@@ -355,15 +354,14 @@ class MatrixFree(Linearization):
     def transpose(self, rows: Vector) -> Vector:
         return self.pull(rows * self.inverse_norms)
 
-    def solve(self, working: Vector | None, target: Vector | None, offset: Vector, damping: Scalar) -> Solution:
-        scale = self.inverse_norms if working is None else where(working, self.inverse_norms, 0)
-        excess = where(scale > 0, offset if target is None else self.apply(target) + offset, 0)
+    def solve(self, target: Vector | None, offset: Vector, damping: Scalar) -> Solution:
+        excess = where(self.inverse_norms > 0, offset if target is None else self.apply(target) + offset, 0)
         size = abs(excess).max()
         b = excess * ratio(1, size)
-        gram = lambda y: self.push(self.pull(y * scale)) * scale + y * damping  # noqa: E731
+        gram = lambda y: self.apply(self.transpose(y)) + y * damping  # noqa: E731
         found = conjugate_residuals(gram, b, self.precision / 4 * b.norm(), self.max_iterations)
         y = found.solution * size
-        return Solution(-self.pull(y * scale), y, y * damping + found.residual * size, found.converged)
+        return Solution(-self.transpose(y), y, y * damping + found.residual * size, found.converged)
 
     def _inverse_norms(self, point: Vector) -> Vector:
         """Exact and cheap when rows are orthogonal or repeat each other, and otherwise estimated.

@@ -37,8 +37,6 @@ class Problem:
         names: Likewise: the keys that lead to it in what the constraint returned.
         positions: Where the parts of `point` are among the leaves of the parameters.
         storage: The dtypes in which the parts of `point` are kept between steps.
-        ready: 1 for a step that is to be taken, as a value to wait for.
-            XLA would else make a copy of the parameters long before it is needed.
     """
 
     point: Vector
@@ -49,7 +47,6 @@ class Problem:
     positions: list[int]
     storage: list[np.dtype]
     axis_name: AxisName
-    ready: Array | float = 1.0
 
     def take(self, tree: PyTree) -> Vector:
         leaves = jax.tree.leaves(tree)
@@ -155,19 +152,13 @@ def _is_tree_of_bools(tree: PyTree) -> bool:
 
 def freeze(tree: PyTree, movable: list[bool]) -> PyTree:
     """Zero the leaves that may not move."""
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(
-        structure,
-        [
-            jnp.asarray(leaf, _float_type(leaf)) if free else _zeros_like(leaf)
-            for leaf, free in zip(leaves, movable, strict=True)
-        ],
-    )
 
+    def frozen(leaf: ArrayLike, free: bool) -> Array:
+        if getattr(leaf, "dtype", None) == jax.dtypes.float0:  # The gradient of an integer.
+            return jnp.zeros(np.shape(leaf))
+        return (jnp.asarray if free else jnp.zeros_like)(leaf, _float_type(leaf))
 
-def _zeros_like(leaf: ArrayLike) -> Array:
-    no_gradient = getattr(leaf, "dtype", None) == jax.dtypes.float0
-    return jnp.zeros(np.shape(leaf)) if no_gradient else jnp.zeros_like(leaf, _float_type(leaf))
+    return jax.tree.map(frozen, tree, jax.tree.unflatten(jax.tree.structure(tree), movable))
 
 
 def check_constraints(equality: ConstraintFn | None, inequality: ConstraintFn | None) -> None:
@@ -194,6 +185,7 @@ def problem_at(
     args: tuple[PyTree, ...],
     axis_name: AxisName,
 ) -> Problem:
+    check_constraints(equality, inequality)
     leaves, structure = jax.tree.flatten(params)
     free = [i for i, flag in enumerate(movable) if flag and jnp.size(leaves[i])]
     if any(jnp.iscomplexobj(leaves[i]) for i in free):
@@ -268,9 +260,8 @@ def trace(function: Callable[..., PyTree], *args: PyTree) -> Program:
     """Unlike `jax.closure_convert`, it counts traced integers among the constants."""
     jaxpr, types = jax.make_jaxpr(function, return_shape=True)(*args)
     read = {id(v) for equation in jaxpr.eqns for v in equation.invars} | set(map(id, jaxpr.jaxpr.outvars))
-    return Program(
-        jaxpr, jax.tree.unflatten(jax.tree.structure(args), [id(v) in read for v in jaxpr.jaxpr.invars]), types
-    )
+    reads = jax.tree.unflatten(jax.tree.structure(args), [id(v) in read for v in jaxpr.jaxpr.invars])
+    return Program(jaxpr, reads, types)
 
 
 def _interpret(closed: core.ClosedJaxpr, inputs: list[Array], sqrt: Callable[[Array], Array] | None) -> list[Array]:
@@ -283,9 +274,8 @@ def _interpret(closed: core.ClosedJaxpr, inputs: list[Array], sqrt: Callable[[Ar
         if sqrt and equation.primitive.name == "sqrt":
             results = [sqrt(*read(equation.invars))]
         elif sqrt and equation.primitive.name == "jit":  # As in `jnp.linalg.norm`.
-            results = _interpret(
-                equation.params["jaxpr"], [*equation.params["jaxpr"].consts, *read(equation.invars)], sqrt
-            )
+            called = equation.params["jaxpr"]
+            results = _interpret(called, [*called.consts, *read(equation.invars)], sqrt)
         else:
             variables = list(dict.fromkeys(v for v in equation.invars if isinstance(v, core.Var)))
             alone = closed.jaxpr.replace(constvars=[], invars=variables, outvars=equation.outvars, eqns=[equation])

@@ -5,7 +5,6 @@ References:
     Society for Industrial and Applied Mathematics 9(4), 1961.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -100,7 +99,7 @@ def _corrected(
         point = problem.moved(trial.taken(linear, step))
         residuals = problem.evaluate(point)
         size, miss = solution.change.norm(), distance(linear, residuals, target)
-        rounding = ratio(linear.bound(functools.partial(problem.rounding, point), solution.change), size)
+        rounding = ratio(problem.rounding(point, linear.step(solution.change)), size)
         rounding += 1.5 * point.eps * (length * best.share + trial.correction.norm())
         promised = attempt.miss - solution.residual.norm()
         helped = attempt.miss - miss > jnp.maximum(0.1 * promised, 0)
@@ -140,7 +139,7 @@ def unmet_parts(
         index = jnp.argmax(pending)
         chosen = Vector([(index == i) & (abs(part) == worst[i]) for i, part in enumerate(rows.parts)])
         normal = linear.transpose(linear.rows(where(chosen, each(jnp.sign, rows), 0)))
-        allowed = rounding + ratio(linear.bound(allowance, normal), normal.norm())
+        allowed = rounding + ratio(allowance(linear.step(normal)), normal.norm())
         return pending.at[index].set(False), unmet.at[index].set(worst[index] > allowed)
 
     suspects = worst > rounding

@@ -18,7 +18,7 @@ from alx._numerics import ratio
 from alx._trees import all_finite, select
 from alx.projection import norms
 from alx.projection.linear_algebra import Operator, Vector, each, irregular, projected_conjugate_gradients, where
-from alx.projection.linearization import FAR, Affine, Linearization, linearize
+from alx.projection.linearization import FAR, Affine, Linearization, Solution, linearize
 from alx.projection.problem import Problem
 from alx.projection.retraction import evaluation_error, unmet_parts
 
@@ -92,14 +92,10 @@ def _hessian(problem: Problem, multipliers: Vector) -> Operator:
     return lambda vector: vector + second_derivative(vector)[0]
 
 
-def _decompose(linear: Linearization, working: Vector | None, vector: Vector) -> tuple[Vector, Vector, Array]:
-    """The tangent part of `vector`, the weights of the unit rows that make up the rest, and whether it converged."""
-    target, zero = linear.coordinates(vector), linear.inverse_norms.zeros()
-    if isinstance(linear, Affine) and working is not None:  # `solve` would factor each member's working rows.
-        solution, _ = linear.nearest(target, where(working, zero, -FAR), held=working)
-    else:
-        solution = linear.solve(working, target, zero, 0.0)
-    return vector + linear.step(solution.change), solution.multipliers, solution.converged
+def _decompose(active: Linearization, vector: Vector) -> tuple[Vector, Solution]:
+    """The part of `vector` that is tangent to the rows, and the solve whose multipliers make up the rest."""
+    solution = active.solve(active.coordinates(vector), active.inverse_norms.zeros(), 0.0)
+    return vector + active.step(solution.change), solution
 
 
 class OuterIterate(NamedTuple):
@@ -132,37 +128,39 @@ def nearest_on_curved(problem: Problem) -> Found:
         program, working = linear.nearest(target, offset, guess=weights / stiffness, floor=floor)
 
         # The multipliers are those that best explain x − p. Correcting the last ones loses less to rounding.
-        weights = where(True if working is None else working, weights, 0)
-        tangent, correction, solved = _decompose(linear, working, back - linear.step(linear.transpose(weights)))
-        weights += correction
-        wrong_sign = where((weights < 0) & linear.is_inequality, weights, 0)  # There the program's own serve for H.
-        multipliers = linear.split(
-            where(wrong_sign < 0, program.multipliers * stiffness, weights) * linear.inverse_norms
-        )
+        active = linear.restricted(working)
+        weights = where(active.inverse_norms > 0, weights, 0)
+        tangent, correction = _decompose(active, back - linear.step(linear.transpose(weights)))
+        weights += correction.multipliers
+        wrong_sign = where((weights < 0) & linear.is_inequality, weights, 0)
+        admissible = where(wrong_sign < 0, program.multipliers * stiffness, weights)
+        multipliers = linear.split(admissible * linear.inverse_norms)
         hessian = _hessian(here, multipliers)
 
         # Between rows that cannot both be met, the undamped step is long and useless.
-        normal = linear.step(linear.solve(working, None, offset, jnp.where(last.share < 1 / 64, 0.3, 0)).change)
-        force = tangent - _decompose(linear, working, hessian(normal))[0]
+        normal = linear.step(active.solve(None, offset, jnp.where(last.share < 1 / 64, 0.3, 0)).change)
+        force = tangent - _decompose(active, hessian(normal))[0]
         force = where(force.norm() > 8 * eps * (travelled + weights.norm()), force, 0)
         # At a stationary point, a solve for an arbitrary right-hand side finds any direction of negative curvature.
         # With norms, a step with no relaxation must first confirm that the point is stationary.
         probing = last.stationary > min(len(last.relaxation), 1)
-        project = lambda vector: _decompose(linear, working, vector)[0]  # noqa: E731
+        project = lambda vector: _decompose(active, vector)[0]  # noqa: E731
         newton = projected_conjugate_gradients(hessian, project, where(probing, irregular(point), force))
         longest = TRUST * travelled + normal.norm()
         escape = newton.direction * ratio(longest, newton.direction.norm())
         along = where(newton.singular, escape, 0) + where(probing, 0, newton.solution)
         step = normal + along * jnp.minimum(ratio(longest, along.norm()), 1)
 
+        # The price makes the step a descent direction. It may only fall slowly, or steps could undo each other.
         needed = ratio(normal.dot(normal) / 2 - step.dot(back), linear.violated(offset).norm() + here.resolution())
         price = jnp.maximum(2 * jnp.maximum(weights.norm() + travelled, needed), 0.98 * last.price)
-        share, move = _line_search(here, linear, working, back, step, price)
+        share, move = _line_search(here, linear, active, back, step, price)
         moved, negligible = point + move, step.norm() <= 16 * rounding
 
         # Where the normals turn within a negligible step, as at the apex of a squared cone, there are no multipliers.
         stationary = negligible & ((hessian(step) - step).norm() <= 0.05 * travelled)
-        stationary &= program.converged & solved & newton.converged & (wrong_sign.norm() <= eps**0.5 * travelled)
+        stationary &= program.converged & correction.converged & newton.converged
+        stationary &= wrong_sign.norm() <= eps**0.5 * travelled
         converged = probing & stationary & _is_feasible(here, linear, moved, rounding)
         sound = linear.finite & all_finite((moved, multipliers))
         curvature = abs(ratio(along.dot(hessian(along)), along.dot(along)))
@@ -182,13 +180,12 @@ def nearest_on_curved(problem: Problem) -> Found:
 
     blank, relaxation = _unsolved(problem), [jnp.ones_like(root) for root in norms.roots(problem, start)]
     zero, count = blank.multipliers.sum(), blank.converged.astype(jnp.int32)
-    return lax.while_loop(
-        go_on, advance, OuterIterate(blank, relaxation, zero + 1, zero, zero + 1, count, count, count)
-    ).found
+    first = OuterIterate(blank, relaxation, zero + 1, zero, zero + 1, count, count, count)
+    return lax.while_loop(go_on, advance, first).found
 
 
 def _line_search(
-    problem: Problem, linear: Linearization, working: Vector | None, back: Vector, step: Vector, price: Array
+    problem: Problem, linear: Linearization, active: Linearization, back: Vector, step: Vector, price: Array
 ) -> tuple[Array, Vector]:
     """Halve `step` until it lowers ½‖p − x‖² + price·‖violation‖. Returns that share of it, and the move.
 
@@ -203,21 +200,19 @@ def _line_search(
         def correct(state: tuple[Vector, Array]) -> tuple[Vector, Array]:
             move, limit = state
             miss = linear.distances(problem.evaluate(problem.point + move)) - before * (1 - share)
-            change = linear.step(linear.solve(working, None, miss, 0.0).change)
-            return where(change.norm() < limit, move + change, move), jnp.where(
-                change.norm() < limit, change.norm() / 2, 0
-            )
+            change = linear.step(active.solve(None, miss, 0.0).change)
+            shrinks = change.norm() < limit
+            return where(shrinks, move + change, move), jnp.where(shrinks, change.norm() / 2, 0)
 
-        length = step.norm() * share
-        move = lax.while_loop(lambda state: state[1] > resolution / 4, correct, (step * share, length / 2))[0]
+        first = step * share, step.norm() * share / 2
+        move = lax.while_loop(lambda state: state[1] > resolution / 4, correct, first)[0]
         move = (problem.point + move) - problem.point
         after = linear.distances(problem.evaluate(problem.point + move))
         gain = move.dot(back - move * 0.5) + price * (linear.violated(before).norm() - linear.violated(after).norm())
         return share, move, gain >= -price * resolution
 
-    share, move, accepted = lax.while_loop(
-        lambda last: ~last[2] & (last[0] > step.eps), attempt, (0 * price + 2, step, price < 0)
-    )
+    untried = 0 * price + 2, step, price < 0
+    share, move, accepted = lax.while_loop(lambda last: ~last[2] & (last[0] > step.eps), attempt, untried)
     return share, where(accepted, move, 0)
 
 
@@ -228,15 +223,20 @@ def adjoint(problem: Problem, found: Found, cotangent: Vector, affine: bool) -> 
     """
     linear = linearize(problem, affine=affine)
     working = linear.rows(found.binding) if any(problem.is_inequality) else None
-    size = abs(cotangent).max()
-    along, weights, solved = _decompose(linear, working, cotangent * ratio(1, size))
+    size, active = abs(cotangent).max(), linear.restricted(working)
+    unit = cotangent * ratio(1, size)
+    if isinstance(linear, Affine) and working is not None:  # `active` is factored anew for each member of a batch.
+        solution, _ = linear.nearest(linear.coordinates(unit), where(working, 0.0, -FAR), held=working)
+        along = unit + linear.step(solution.change)
+    else:
+        along, solution = _decompose(active, unit)
+    weights, solved = solution.multipliers, solution.converged
     if not affine:
-        hessian, project = _hessian(problem, found.multipliers), lambda v: _decompose(linear, working, v)[0]
-        newton = projected_conjugate_gradients(
-            hessian, project, where(along.norm() > 8 * along.eps * weights.norm(), along, 0)
-        )
+        hessian = _hessian(problem, found.multipliers)
+        tangent = where(along.norm() > 8 * along.eps * weights.norm(), along, 0)  # At a vertex it is only rounding.
+        newton = projected_conjugate_gradients(hessian, lambda vector: _decompose(active, vector)[0], tangent)
         along, solved = newton.solution, solved & newton.converged
-        weights -= _decompose(linear, working, hessian(along) - along)[1]
+        weights -= _decompose(active, hessian(along) - along)[1].multipliers
     # The root of −1 is NaN. A literal NaN would trip `jax.debug_nans` even where it is not chosen.
     scale = size * jnp.sqrt(jnp.where(solved & linear.finite | (size == 0), 1, -1).astype(size.dtype))
     return along * scale, where(found.binding, linear.split(weights * linear.inverse_norms), 0) * scale

@@ -1,6 +1,5 @@
 """`project_gradient` and `projected`, as Optax transformations."""
 
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -131,10 +130,8 @@ def _transformation(
             problem = problem_at(params, movable, equality, inequality, args, axis_name)
             inputs = problem.evaluate(problem.point), grads, state, inner_state
         with solving(inputs):
-            sound = _trees.all_finite(grads)
-            problem = dataclasses.replace(problem, ready=sound.astype(problem.point.dtype))
             linear = linearize(problem.differentiable(), max_iterations)
-            sound &= linear.finite
+            sound = _trees.all_finite(grads) & linear.finite
             updates, stepped, inner_state = step(
                 problem, linear, grads, params, state, functools.partial(optimize, sound)
             )

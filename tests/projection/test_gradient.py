@@ -134,8 +134,8 @@ def test_a_problem_too_large_is_refused_with_its_size():
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="the XLA of JAX 0.7 fuses less")
-def test_one_constraint_on_every_parameter_takes_six_copies_of_them():
-    """The normal, the gradient, the step, and Adam's update and new moments until that update is found finite."""
+def test_one_constraint_on_every_parameter_takes_four_copies_of_them():
+    """The normal, the gradient and the step, and one more to keep the old state until the update is found finite."""
     tx = alx.projected(optax.adam(1e-3), lambda p: optax.tree.norm(p, squared=True) - 1)
     params = [jax.ShapeDtypeStruct((1024, 1024 + i), jnp.float32) for i in range(4)]
 
@@ -145,4 +145,4 @@ def test_one_constraint_on_every_parameter_takes_six_copies_of_them():
 
     lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, jax.eval_shape(tx.init, params))
     memory = optimised(lowered).memory_analysis()
-    assert memory.temp_size_in_bytes < 6.5 * 4 * sum(w.size for w in params)
+    assert memory.temp_size_in_bytes < 4.5 * 4 * sum(w.size for w in params)

@@ -309,3 +309,30 @@ def test_a_norm_ball_from_very_far():
         point, _, converged = solve([0.6 * length, 0.8 * length])
         close(point, [0.6, 0.8], 1e-5)
         assert converged
+
+
+@slow
+@pytest.mark.parametrize("size", [5, 70], ids=["dense", "matrix-free"])
+def test_dependent_equalities_and_bounds_that_repeat_them(size):
+    """Doubly stochastic matrices with a zero diagonal, against Dykstra's alternating projections."""
+
+    def equality(p):
+        return p.sum(0) - 1, p.sum(1) - 1, jnp.diag(p)
+
+    solve = jax.jit(lambda x: alx.project(x, equality, inequality=jnp.negative))
+    for x in np.random.default_rng(0).normal(size=(6, size, size)) * np.geomspace(0.01, 1, 6)[:, None, None]:
+        exact, clipped = x, 0
+        for _ in range(3000):
+            exact = exact - exact.mean(0) - exact.mean(1, keepdims=True) + exact.mean() + 1 / size + clipped
+            exact, clipped = (kept := exact.clip(0) * (1 - np.eye(size))), exact - kept
+        point, outcome = solve(x)
+        close(point, exact, 1e-4)
+        assert outcome.converged
+
+
+@slow
+def test_other_kinks_are_right_or_not_converged():
+    xs = 2 * np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
+    points, outcomes = jax.jit(jax.vmap(lambda x: alx.project(x, inequality=lambda p: abs(p).sum() - 1)))(xs)
+    exact = jax.vmap(optax.projections.projection_l1_ball)(xs)
+    assert (~outcomes.converged | (abs(points - exact).max(1) < 1e-5)).all()

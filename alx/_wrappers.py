@@ -26,7 +26,7 @@ def inner_optimizer(
     return optax.with_extra_args_support(optimizer)
 
 
-def refuse(state: optax.OptState, reasons: dict[Any, str], wrapper: str) -> None:
+def refuse(state: optax.OptState, reasons: dict[type | tuple[type, ...], str], wrapper: str) -> None:
     """Raise if `state` holds one of the types in `reasons`, or one that no wrapper can take."""
     private = (
         "is differentially private, and takes a gradient for each example. Aggregate first: "
@@ -42,7 +42,7 @@ def check_function(name: str, function: object) -> None:
         raise TypeError(f"{name} must be a function of (params, *constraint_args), but got {function!r}.")
 
 
-def constraint_args(params: PyTree, extra_args: dict[str, Any]) -> tuple[Any, ...]:
+def constraint_args(params: PyTree, extra_args: dict[str, Any]) -> tuple[PyTree, ...]:
     """Check what an update was given, and return the constraint's arguments after `params`."""
     if params is None:
         raise ValueError("params is None, but the constraint needs it: call update(grads, opt_state, params).")
@@ -55,7 +55,7 @@ def constraint_args(params: PyTree, extra_args: dict[str, Any]) -> tuple[Any, ..
     return tuple(args)
 
 
-def call(function: Callable[..., PyTree], params: PyTree, args: tuple[Any, ...]) -> PyTree:
+def call(function: Callable[..., PyTree], params: PyTree, args: tuple[PyTree, ...]) -> PyTree:
     try:
         return function(params, *args)
     except TypeError as error:

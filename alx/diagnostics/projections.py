@@ -1,22 +1,24 @@
 """The verdict on a projection, and the trouble that its state can show."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from alx.diagnostics.findings import skipped_steps
 from alx.diagnostics.verdicts import Verdict
 from alx.projection.state import ProjectionState, StatusRow
 
 
-def projection_rows(states: dict[str, Any]) -> dict[str, StatusRow]:
+def projection_rows(states: Mapping[str, object]) -> dict[str, StatusRow]:
     """The row of each named constraint of each projection, under the projection's own name."""
     tables = {name: state.roster for name, state in states.items() if isinstance(state, ProjectionState)}
     return {f"{name}/{e.name}" if e.name else name: e for name, table in tables.items() for e in table.entries()}
 
 
-def judge_projection(name: str, state: ProjectionState, tolerances: dict[str, Any]) -> dict[str, Verdict]:
+def judge_projection(
+    name: str, state: ProjectionState, tolerances: Mapping[str, ArrayLike | None]
+) -> dict[str, Verdict]:
     """A verdict for each named constraint. One with no tolerance of its own has the projection's."""
     doubts = {
         "It has taken no step.": not np.any(state.steps),
@@ -26,14 +28,16 @@ def judge_projection(name: str, state: ProjectionState, tolerances: dict[str, An
     }
     doubt = next((doubt for doubt, applies in doubts.items() if applies), None)
 
-    def verdict(entry: StatusRow, tolerance: Any) -> Verdict:
+    def verdict(entry: StatusRow, tolerance: ArrayLike | None) -> Verdict:
         if doubt:
             return Verdict(
                 "unknown", np.nan, np.nan, entry.bound, reason=f"{doubt} Call the constraint on the parameters."
             )
-        status: Any = entry.status
+        status = entry.status
         if tolerance is not None:
-            status = "violated" if entry.residual > tolerance else "slack" if status == "slack" else "binding"
+            status = (
+                "violated" if np.greater(entry.residual, tolerance) else "slack" if status == "slack" else "binding"
+            )
         return Verdict(status, entry.residual, 0.0, entry.bound)
 
     rows = projection_rows({name: state})

@@ -1,6 +1,6 @@
 """The state of a projection, and how a step is recorded in it."""
 
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,14 +15,15 @@ from alx.projection.problem import Problem
 ROWS = 32
 BYTES = 1024
 OTHERS = "others"  # Shares one row among the names that do not fit.
-STATUSES = ("slack", "binding", "violated")
+Status = Literal["slack", "binding", "violated"]
+STATUSES: tuple[Status, ...] = get_args(Status)
 
 
 class StatusRow(NamedTuple):
     name: str  # Empty for residuals that have none.
     bound: str
     residual: float
-    status: str
+    status: Status
 
 
 class StatusTable(NamedTuple):

@@ -36,7 +36,7 @@ def test_project_converges_to_the_nearest_point_with_its_derivative(name, size):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "size", "steps"),
-    [("ellipsoid", 6, 5000), ("orthonormal", 32, 300), ("ball", 3, 300), ("polytope", 65, 40)],
+    [("ellipsoid", 6, 5000), ("orthonormal", 32, 1000), ("ball", 3, 1000), ("polytope", 65, 40)],
 )
 def test_projected_descent_on_the_distance_ends_at_the_nearest_point(name, size, steps):
     family, starts, data = families.draw(getattr(families, name), size, 9)
@@ -44,7 +44,7 @@ def test_projected_descent_on_the_distance_ends_at_the_nearest_point(name, size,
     @jax.jit
     def train(x, datum):
         equality, inequality = (f and (lambda p, f=f: f(p, datum)) for f in (family.equality, family.inequality))
-        rate = 1.0 if name == "polytope" else 0.3 / jnp.maximum(jnp.linalg.norm(x), 1)  # Curvature grows with distance.
+        rate = 1.0 if name == "polytope" else 0.03 / jnp.maximum(jnp.linalg.norm(x), 1)
         tx = alx.projected(optax.sgd(rate), equality, inequality=inequality)
         path, state = descend(tx, toward(x), x, steps)
         return path[-1], state

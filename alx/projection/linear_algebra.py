@@ -87,9 +87,14 @@ def where(condition: Operand, if_true: Operand, if_false: Operand) -> Vector:
 
 def irregular(like: Vector) -> Vector:
     """Numbers between −1 and 1 with no symmetry among them. They cost less to compile than random ones."""
-    phases = Vector([float(i + 1) for i in range(len(like.parts))])
-    indices = each(lambda x: jnp.arange(x.size, dtype=x.dtype).reshape(x.shape), like)
-    return each(jnp.sin, indices * each(jnp.sqrt, indices + 2) + phases)
+
+    def numbers(part: Array, phase: float) -> Array:
+        index = jnp.zeros_like(part)  # Built up axis by axis, so that it is sharded as `part` is.
+        for positions in jnp.indices(part.shape, part.dtype, sparse=True):
+            index = index * positions.size + positions
+        return jnp.sin(index * jnp.sqrt(index + 2) + phase)
+
+    return each(numbers, like, Vector([float(i + 1) for i in range(len(like.parts))]))
 
 
 class Iterate(NamedTuple):

@@ -5,7 +5,6 @@ A predicate takes a `Run`, and says for each element whether it applies.
 
 from collections.abc import Callable, Iterable, Iterator
 
-import jax.numpy as jnp
 import numpy as np
 
 from alx.diagnostics import verdicts
@@ -99,7 +98,7 @@ def oscillates(run: Run) -> Numbers:
 
 def ratchets(run: Run) -> Numbers:
     """A λ that cannot fall still rises, though the bound is not broken. One at rest is within 1% of its mean."""
-    never_falls = np.all(run.state.method.admit(-jnp.ones(())) >= 0)
+    never_falls = np.all(run.state.method.admit(np.float32(-1)) >= 0)
     return never_falls & ~run.violated & (run.multiplier > 1.01 * abs(run.history.price)) & (run.count >= OVERSHOOT)
 
 
@@ -180,6 +179,8 @@ def _conflicting(runs: list[Run]) -> list[Numbers]:
     two or more elements, of which one is stuck outside and the others are stuck too or are held against it.
     """
     stuck = [is_unmet(run) & ~is_capped(run) & ~is_too_weak(run) & ~is_approaching(run) for run in runs]
+    # A violation that has shrunk a hundredfold may only have met the limit of the optimizer's precision.
+    stuck = [mask & (run.excess > run.state.summary.peak / 100) for run, mask in zip(runs, stuck, strict=True)]
     # A value that has never changed at all, beside others that have, is cut off from the model.
     moved = [mask & (run.spread > 0) for run, mask in zip(runs, stuck, strict=True)]
     stuck = moved if any(map(np.any, moved)) else stuck

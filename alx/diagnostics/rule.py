@@ -1,9 +1,11 @@
 """What `report`, `metrics`, `keep_best` and `finish` share: the states in a pytree, and when a value holds."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -61,10 +63,14 @@ def tolerance_of(state: DualState, given: float | None = None) -> Array:
     """
     if given is not None:
         return jnp.full(state.shape, _checks.setting("tolerance", given, at_least=0), state.bound.dtype)
-    size, reach = abs(state.bound), state.summary.reach
-    is_equality: Any = state.kind == "equal_to"
-    if state.kind == "between":
-        size, width = size.max(-1), jnp.diff(state.bound)[..., 0]
+    return _default_tolerance(state.kind, state.bound, state.summary.reach)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _default_tolerance(kind: str, bound: Array, reach: Array) -> Array:
+    size, is_equality = abs(bound), jnp.array(kind == "equal_to")
+    if kind == "between":
+        size, width = size.max(-1), jnp.diff(bound)[..., 0]
         size, is_equality = jnp.where(width > 0, jnp.minimum(size, width), size), width == 0
     return TOLERANCE * jnp.where(size > 0, size, jnp.where(is_equality & (reach == 0), 1, jnp.minimum(reach, 1)))
 

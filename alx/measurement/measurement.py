@@ -122,16 +122,16 @@ def part_of(measured: Measurement, which: int) -> Measurement:
     return with_statistics(measured, jax.tree.map(lambda x: x[..., which : which + 1], statistics_of(measured)))
 
 
-def one_class(given: object) -> Array:
+def one_class(given: object) -> Any:
     """Whether a rate saw several rows, and every one was predicted as the same class."""
     counts: Any = getattr(given, "predicted", None)
-    return (jnp.count_nonzero(counts) == 1) & (counts.max() > 1) if np.size(counts) > 1 else jnp.array(False)
+    return ((counts > 0).sum() == 1) & (counts.max() > 1) if np.size(counts) > 1 else np.False_
 
 
-def from_probabilities(given: object) -> Array:
+def from_probabilities(given: object) -> Any:
     """Whether a rate seems to have been given probabilities: several logits between 0 and 1, and none beyond."""
     counts: Any = getattr(given, "logit_counts", None)
-    return (counts[0] > 1) & (counts[1] == 0) if np.shape(counts) == (2,) else jnp.array(False)
+    return (counts[0] > 1) & (counts[1] == 0) if np.shape(counts) == (2,) else np.False_
 
 
 def checked(name: str, given: Any, shape: tuple[int, ...], samples: bool = False) -> Measurement:

@@ -181,3 +181,9 @@ def test_healthy_runs_are_silent_and_exact_ones_end_feasible(method):
         assert len(healthy) >= 31 and not [report.findings for report in healthy if report.findings]
     assert reports[0].feasible and reports[31].feasible
     assert len(healthy) >= 45 and sum(report.feasible is False for report in healthy) <= 1
+
+
+def test_residuals_that_have_all_but_vanished_are_no_conflict():
+    falling = np.maximum(6 * 0.9 ** np.arange(1000), 2e-3)[:, None] * [1, -1, 1]
+    report = alx.report(seen(falling, 0.0, make=alx.equal_to, multiplier=5.0))
+    assert report.feasible is False and report.findings and "conflict" not in str(report)

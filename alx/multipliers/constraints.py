@@ -11,7 +11,7 @@ from alx import _checks, _trees, methods
 from alx.methods import Method
 from alx.multipliers.history import History, Summary
 from alx.multipliers.sides import Bound, Kind, checked_bound, checked_multiplier, initial_bounds
-from alx.multipliers.state import DualState, Rows, Shared, checked_method, initial_memory, on_schedule
+from alx.multipliers.state import DualState, Rows, Shared, checked_method, initial_memory, on_schedule, unset_settings
 from alx.multipliers.window import Clock, Window
 
 Shape = int | Sequence[int] | None
@@ -142,7 +142,8 @@ def _state(
     shared = Shared(method, (), Clock.at_start(), method.init_shared(), Summary.at_start())
     labels = None if names is None else tuple(map(str, np.ravel(names)))
     is_rounded = any(getattr(side, "dtype", None) in (jnp.bfloat16, jnp.float16) for side in sides.values())
-    return on_schedule(DualState(*_trees.copy((rows, shared)), kind, labels, schedules, is_rounded=is_rounded))
+    static = kind, labels, schedules, unset_settings(method)
+    return on_schedule(DualState(*_trees.copy((rows, shared)), *static, is_rounded=is_rounded))
 
 
 def _shape(shape: Shape, sides: dict[str, Any]) -> tuple[int, ...]:

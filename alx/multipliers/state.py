@@ -68,6 +68,7 @@ class DualState:
         kind: The name of the function that made the state.
         names: The label of each element, in row-major order, or None.
         schedules: For each side of the bound, the Optax schedule that moves it, or None.
+        unset: The names of the method's settings that are None.
         is_wrapped: Whether the state is inside that of `constrained`, which then supplies its bound and method.
         is_rounded: Whether the bound came in a 16-bit type. It is for `constrained` to check, and is not saved.
     """
@@ -77,6 +78,7 @@ class DualState:
     kind: Kind
     names: tuple[str, ...] | None
     schedules: Schedules
+    unset: tuple[str, ...]
     is_wrapped: bool = False
     is_rounded: bool = False
 
@@ -158,13 +160,12 @@ class DualState:
         return state
 
     def tree_flatten(self) -> tuple[tuple[Rows, Shared], tuple[Any, ...]]:
-        return (self.rows, self.shared), (self.kind, self.names, self.schedules, self.is_wrapped)
+        return (self.rows, self.shared), (self.kind, self.names, self.schedules, self.unset, self.is_wrapped)
 
     def tree_flatten_with_keys(self) -> tuple[tuple[tuple[DictKey, Any], ...], tuple[Any, ...]]:
         # Orbax matches leaves to a template by their paths, and lets None match any array. So that it refuses a state
         # that was built by other calls, the paths say the kind, the schedules, the method and its unset settings.
-        settings = jax.tree.leaves_with_path(self.method, is_leaf=lambda leaf: leaf is None)
-        unset = "".join(f"_no_{_trees.name_of(path[-1:])}" for path, leaf in settings if leaf is None)
+        unset = "".join(f"_no_{name}" for name in self.unset)
         scheduled = "".join(f"_scheduled{side}" for side, schedule in enumerate(self.schedules) if schedule)
         rows, shared = DictKey(self.kind + scheduled), DictKey(type(self.method).__name__ + unset)
         return ((rows, self.rows), (shared, self.shared)), self.tree_flatten()[1]
@@ -232,7 +233,13 @@ def with_method(state: DualState, method: Method) -> DualState:
     kept = state.memory, state.shared_memory
     is_same_rule = type(method) is type(state.method) and _trees.paths(fresh) == _trees.paths(kept)
     memory, shared_memory = kept if is_same_rule else _trees.copy(fresh)
-    return with_shared(with_rows(state, memory=memory), method=method, memory=shared_memory)
+    state = with_shared(with_rows(state, memory=memory), method=method, memory=shared_memory)
+    return dataclasses.replace(state, unset=unset_settings(method))
+
+
+def unset_settings(method: Method) -> tuple[str, ...]:
+    settings = jax.tree.leaves_with_path(method, is_leaf=lambda leaf: leaf is None)
+    return tuple(_trees.name_of(path[-1:]) for path, leaf in settings if leaf is None)
 
 
 def with_multiplier(state: DualState, multiplier: Array) -> DualState:

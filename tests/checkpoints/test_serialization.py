@@ -210,7 +210,7 @@ def under(method):
         (alx.at_most(1.0), alx.between(0, 1.0), "between"),
         (alx.at_most(1.0), under(methods.pid()), "PID"),
         (alx.at_most(1.0), alx.at_most(1.0, shape=3), "shape"),
-        (under(methods.pid()), under(methods.pid(max_multiplier=2)), "max_multiplier|PID"),
+        (under(methods.pid()), under(methods.pid(max_multiplier=2)), "max_multiplier"),
         (under(methods.pid(max_multiplier=2)), under(methods.pid()), "max_multiplier"),
         (
             under(methods.phr(5, None, growth=10)),
@@ -223,6 +223,7 @@ def under(method):
     ],
 )
 def test_a_template_that_does_not_match_is_refused_by_name(saved, like, message, tmp_path):
+    chex.assert_trees_all_equal(save_and_restore(tmp_path / "matching", saved, saved), saved)
     with pytest.raises(ValueError, match=message):
         serialization.from_bytes(like, serialization.to_bytes(saved))
     with pytest.raises(ValueError, match=message):

@@ -37,8 +37,8 @@ def finish(
     """Move a trained model inside its bounds on all the data, raising the loss as little as it can. Not under jit.
 
     This is feasibility restoration. It does not go on training: a model that is inside already is not moved, and the
-    search ends once the loss is no higher than it began. It leaves a margin for rounding the weights to 16 bits. If the
-    bounds cannot be reached, the model is returned as it was given, and the report says why.
+    search ends once the loss is no higher than it began. It leaves a margin for rounding the weights to 16 bits,
+    unless they are float64. If the bounds cannot be reached, the model is returned as given, and the report says why.
 
     Args:
         params: A pytree of arrays, or a Flax NNX or Equinox model, which is measured in its inference mode.
@@ -151,8 +151,9 @@ def _with_margin(search: Search, origin: Point, point: Point) -> tuple[Point, tu
     """A point nearby that stays inside when it is rounded, and the formats for which it does.
 
     The margin for bfloat16 may cost 0.5% of the loss. That for float16 may cost 1%, or as much as the move did.
+    Parameters in float64 get none, since whoever uses that type wants the digits that a margin would cost.
     """
-    if point is origin or search.worst(point) > 0:
+    if point is origin or search.worst(point) > 0 or point.x.dtype == np.float64:
         return point, ()
     loss, cost = point.loss or 0, (point.loss or 0) - (origin.loss or 0)
     for formats, allowed in ((("float16", "bfloat16"), abs(loss) / 200), (("float16",), max(abs(loss) / 100, cost))):

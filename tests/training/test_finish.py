@@ -10,7 +10,7 @@ from scipy import optimize, stats
 import alx
 from alx import rates
 from benchmarks import finishing
-from tests.helpers import close
+from tests.helpers import close, x64
 
 finish = functools.partial(alx.finish, progress=False)
 slow = pytest.mark.slow
@@ -351,3 +351,11 @@ def test_what_cannot_be_finished_is_refused_by_name(values, options, message):
 def test_it_is_refused_under_jit():
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda w: finish(w, jnp.sum, alx.at_most(0.0))[0])(W)
+
+
+def test_a_float64_solution_that_is_outside_by_rounding_keeps_its_digits():
+    with x64():
+        start = jnp.array([0.6, 0.8]) * (1 + 1e-12)
+        w, report = alx.finish(start, lambda w: (-w @ jnp.array([3.0, 4.0]), w @ w), alx.at_most(1.0), progress=False)
+        assert report.feasible and w @ w <= 1
+        close(w, [0.6, 0.8], 1e-7)

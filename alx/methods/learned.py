@@ -15,12 +15,10 @@ from alx._trees import PyTree
 from alx.methods.auto import auto
 from alx.methods.protocol import Feedback, Method, Reading, Samples
 
-RATE = 1e-3  # Adam's. The network is fitted to numbers near 1, whatever the units of the problem.
-FLOOR = 0.1  # Of the network's weights, added evenly, so that no sample is ever lost sight of.
-ROUNDS = 5  # Of the search for σ. They sharpen a single point's peak about sixteenfold.
-DAMPING = (
-    0.5  # The RMS of an equality's answer to this batch, beside the network's 1. From 1 up, the size is unbounded.
-)
+LEARNING_RATE = 1e-3  # For Adam. The network's targets are near 1, whatever the units of the problem.
+UNIFORM_SHARE = 0.1  # Added to the network's weights, spread evenly, so that every sample keeps some weight.
+TEMPERATURE_ITERATIONS = 5  # They sharpen the peak at a single binding point about sixteenfold.
+RESIDUAL_SHARE = 0.5  # The RMS of an equality's proportional term, beside the network's 1. From 1 up, λ diverges.
 
 
 class Learner(NamedTuple):
@@ -38,35 +36,39 @@ class Learner(NamedTuple):
 
 
 def inequality_shape(output: Array, violation: Array, share: Array) -> tuple[Array, Array]:
-    """Weights ∝ exp(output + v / σ), and the gradient of their cross-entropy with the output's own.
+    """Weights ∝ exp(output + v / σ), and the gradient of their cross-entropy with softmax(output).
 
-    σ is the mean |v| under those very weights. Where a whole region binds it settles at the residual's noise, and the
-    network decides. Where single points bind, which no network resolves, each round halves it, and v decides.
+    This is an exponentiated-gradient step on the network's weights. The temperature σ is the mean |v| under the new
+    weights, found by fixed-point iteration. Where a whole region binds, σ settles at the noise of v, so the network
+    sets the weights. Where single points bind, which a network cannot resolve, each iteration halves σ, so v sets them.
     """
     present = share > 0
     own = jax.nn.softmax(output + jnp.log(jnp.where(present, share, 1)), 0, where=present)
-    logits = jnp.log(jnp.where(present, own + FLOOR * share, 1))
+    logits = jnp.log(jnp.where(present, own + UNIFORM_SHARE * share, 1))
     rounding = jnp.finfo(violation.dtype).eps * abs(violation).max(0, keepdims=True)
     weights = own
-    for _ in range(ROUNDS):
+    for _ in range(TEMPERATURE_ITERATIONS):
         sigma = jnp.sum(weights * abs(violation), 0, keepdims=True) + rounding
         weights = jax.nn.softmax(logits + ratio(violation, sigma), 0, where=present)
     return weights, own - weights
 
 
 def equality_shape(output: Array, violation: Array, share: Array) -> tuple[Array, Array]:
-    """Weights ∝ output + DAMPING·v, each at an RMS of 1, and the gradient of the output's squared distance to them."""
+    """Weights ∝ output + RESIDUAL_SHARE·v, and the gradient of the output's squared distance from them.
+
+    This is the augmented Lagrangian's update λ + ρ·v, with both terms and their sum scaled to an RMS of 1.
+    """
 
     def normalized(x: Array) -> Array:
         x = ratio(x, jnp.max(abs(x), 0, keepdims=True, where=share > 0, initial=0))  # Squares would overflow.
         return ratio(x, jnp.sqrt(jnp.sum(share * x**2, 0, keepdims=True)))
 
-    target = normalized(normalized(output) + DAMPING * normalized(violation))
+    target = normalized(normalized(output) + RESIDUAL_SHARE * normalized(violation))
     return share * target, share * (output - target)
 
 
 class Network(Method):
-    """The weights carry an equality's sign, so to `size` every constraint is an inequality."""
+    """The samples' weights carry an equality's sign, so `size` treats each constraint as an inequality."""
 
     size: Method
     first_params: PyTree
@@ -78,11 +80,11 @@ class Network(Method):
         return Learner(self.first_params, self.optimizer.init(self.first_params), self.size.init_shared())
 
     def weigh(self, shared: Learner, samples: Samples) -> tuple[Array, Learner]:
-        output, pull = jax.vjp(lambda params: self._output(params, samples), shared.params)
+        output, vjp = jax.vjp(lambda params: self._output(params, samples), shared.params)
         shape = equality_shape if samples.equality else inequality_shape
         weights, error = shape(output, samples.violation, samples.share)
         with jax.numpy_dtype_promotion("standard"):  # Optax mixes its integer count with floats.
-            updates, opt_state = self.optimizer.update(*pull(error), shared.opt_state, shared.params)
+            updates, opt_state = self.optimizer.update(*vjp(error), shared.opt_state, shared.params)
         return weights, Learner(optax.apply_updates(shared.params, updates), opt_state, shared.size)
 
     def _output(self, params: PyTree, samples: Samples) -> Array:
@@ -125,7 +127,7 @@ class Network(Method):
         return self.size.coefficient(memory)
 
 
-_ADAM = optax.adam(RATE)  # One object, so that states built by the same call have the same structure.
+_ADAM = optax.adam(LEARNING_RATE)  # One object, so that states built by the same call have the same structure.
 
 
 def network(
@@ -144,16 +146,22 @@ def network(
     Args:
         apply: `apply(params, features)` returns a number for each value, as a Flax module's `apply` may. Under
             `between` it returns two, on a trailing axis.
-        params: Its first parameters. The present ones are `state.shared_memory.params`.
+        params: Its initial parameters. The current ones are `state.shared_memory.params`.
         optimizer: What trains them. By default Adam, at 0.001.
         size: The rule for the size, with its cadence and its cap. By default `auto`.
+
+    References:
+        Narasimhan, Cotter, Zhou, Wang and Guo (2020). Approximate heavily-constrained learning with Lagrange
+        multiplier models. NeurIPS.
+
+        Park and Van Hentenryck (2023). Self-supervised primal-dual learning for constrained optimization. AAAI.
 
     Example:
         >>> method = alx.methods.network(lambda slope, x: slope * x, 0.0)
         >>> dual, x = alx.at_most(1.0, method=method), jnp.linspace(-1, 1, 8)
         >>> _, violation = alx.penalty(dual, alx.Measurement(2 * x, features=x))
         >>> dual, _ = alx.observe(dual, violation)
-        >>> print(f"{dual.shared_memory.params:.3f}")  # λ has begun to lean towards the samples that are outside.
+        >>> print(f"{dual.shared_memory.params:.3f}")  # λ has shifted towards the samples that are outside.
         0.001
     """
     size = auto() if size is None else size

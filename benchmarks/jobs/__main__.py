@@ -1,40 +1,58 @@
-"""`auto`, with no setting given, against the marks of rules that were tuned for each job.
+"""`auto`, with no setting given and with the best of three, against the marks of rules that were tuned for each job.
 
 Run from the repository's root: python -m benchmarks.jobs
 """
 
 import argparse
+import functools
+import itertools
 import json
 
 import jax
 import numpy as np
 
+import alx
 from benchmarks.jobs import design, further, held_out, later, scoring, search, strict, training
 from benchmarks.jobs.job import in_units
 
 # (Factor on the loss, factor on the constraint, offset of the loss). Each seed takes the next.
 UNITS = [(1.0, 1.0, 0.0), (1e3, 1e-2, 0.0), (1e-2, 1e3, 100.0)]
 PATHS = {"gradients": training.with_gradients, "values": training.with_values_only}
-METHODS = [*PATHS, "usual", "augmented"]
+BEST_OF_THREE = "best-of-three"
+METHODS = [*PATHS, BEST_OF_THREE, "usual", "augmented"]
 
 
-def auto_runner(job, path):
-    """seed -> scores, compiled once."""
+@functools.lru_cache(maxsize=len(PATHS))
+def auto_runner(name, path):
+    """(seed, settings of `auto`) -> scores. One compiled program serves all the settings."""
+    job = scoring.job_named(name)
 
     @jax.jit
-    def run(seed, loss_scale, value_scale, offset):
+    def run(method, seed, loss_scale, value_scale, offset):
         posed = in_units(job, loss_scale, value_scale, offset)
-        params, values, _ = training.train(posed, jax.random.key(seed), training.duals_of(posed), path)
+        duals = training.duals_of(posed, method=method)
+        params, values, _ = training.train(posed, jax.random.key(seed), duals, PATHS[path])
         return scoring.score(job, params, jax.tree.map(lambda value: value / value_scale, values))
 
-    return lambda seed: np.array(run(seed, *UNITS[seed % len(UNITS)]))
+    return lambda seed, **settings: np.array(run(alx.methods.auto(**settings), seed, *UNITS[seed % len(UNITS)]))
+
+
+def best_of_three(name, seed):
+    """The first of the settings of `alx.fit(tries=3)` that passes, with gradients. If none does, the default."""
+    job, run = scoring.job_named(name), auto_runner(name, "gradients")
+    default = run(seed)
+    others = {"gain": 0.3, "approach_steps": job.steps * job.repeats // 2}, {"gain": 3.0}
+    runs = itertools.chain([default], (run(seed, **settings) for settings in others))
+    return next((scores for scores in runs if not scoring.misses(name, scoring.Scores(*scores))), default)
 
 
 def runs_of(name, method, seeds):
     """Baselines run in the units that they were tuned in, as a user would tune them again for others."""
-    job = scoring.job_named(name)
     if method in PATHS:
-        return list(map(auto_runner(job, PATHS[method]), range(seeds)))
+        return list(map(auto_runner(name, method), range(seeds)))
+    if method == BEST_OF_THREE:
+        return [best_of_three(name, seed) for seed in range(seeds)]
+    job = scoring.job_named(name)
     baseline = job.usual if method == "usual" else method
     run, settings = search.runner(job, baseline), scoring.tuned()[name]["baselines"][baseline]["settings"]
     return [run(list(settings.values()), seed) for seed in range(seeds)]

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from alx.diagnostics import verdicts
+from alx.diagnostics import tuning, verdicts
 from alx.diagnostics.estimates import Numbers, quotient
 from alx.diagnostics.verdicts import BINDING, UNKNOWN, VIOLATED, Evidence
-from alx.methods.auto import Auto
 from alx.multipliers.history import FIFTH, level_rate
 from alx.multipliers.state import DualState
 
@@ -29,8 +28,7 @@ class Run:
         self.history, self.count = h, count = verdicts.history_of(state)
         self.multiplier, self.loss = abs(np.asarray(state.multiplier, float)), abs(float(state.clock.loss))
         self.spread, self.bound_size = np.hypot(h.noise, h.wander), abs(state.bound).reshape(*state.shape, -1).max(-1)
-        # The size of the loss's gradient over that of the constraint's, or 0 if no gradient has been seen.
-        self.gradient_ratio = float(state.shared_memory.gradient_ratio) if isinstance(state.method, Auto) else 0.0
+        self.gradient_ratio = tuning.gradient_ratio(state)
         # An element that has since been brought inside, as by finish, needs no word on why it was outside.
         self.violated = (recent.status == VIOLATED) & (status >= UNKNOWN)
         # The excess of each average, and the pace at which it falls, per length of the run.
@@ -52,6 +50,7 @@ def is_unmet(run: Run) -> Numbers:
     """The bound is broken, has been for long, and would not be met in a run of twice the length."""
     may_be_overshoot = run.state.summary.reach > run.state.summary.peak  # It has been further inside than outside.
     is_late = run.count >= (OVERSHOOT if may_be_overshoot else PATIENCE)
+    is_late &= run.excess > 2 * tuning.allowance(run.state)  # A value that follows auto's approach is on time.
     return run.violated & (run.mean > 2 * run.history.wander) & is_late & (run.runs_to_go > 1) & ~is_never_updated(run)
 
 
@@ -166,7 +165,9 @@ def dual_findings(runs: list[Run]) -> Iterator[str]:
         if np.any(unmet := is_unmet(run) & ~explained):
             index = verdicts.worst_of(run.state, run.recent.estimate, unmet)
             cause = next(text for applies, text in CAUSES.items() if np.asarray(applies(run))[index])
-            yield f"{run.label(index)}: " + _filled("stays outside its bound, at {value:.4g}. " + cause, run, index)
+            words = "stays outside its bound, at {value:.4g}. " + cause + tuning.advice(run.state)
+            yield f"{run.label(index)}: " + _filled(words, run, index)
+        yield from (f"{run.name}: {text}" for text in tuning.findings(run.state, run.violated, run.tolerance))
         for applies, text in TROUBLES.items():
             if np.any(where := applies(run)):
                 yield f"{run.name}: " + _filled(text, run, verdicts.worst_of(run.state, run.recent.estimate, where))

@@ -123,6 +123,9 @@ class Network(Method):
     def read(self, shared: Learner, reading: Reading) -> Learner:
         return shared._replace(size=self.size.read(shared.size, reading))
 
+    def row_units(self, memory: PyTree) -> Array | float:
+        return self.size.row_units(memory)
+
     def coefficient(self, memory: PyTree) -> Array:
         return self.size.coefficient(memory)
 
@@ -151,10 +154,9 @@ def network(
         size: The rule for the size, with its cadence and its cap. By default `auto`.
 
     References:
-        Narasimhan, Cotter, Zhou, Wang and Guo (2020). Approximate heavily-constrained learning with Lagrange
-        multiplier models. NeurIPS.
+        Narasimhan et al., 2020. Approximate heavily-constrained learning with Lagrange multiplier models.
 
-        Park and Van Hentenryck (2023). Self-supervised primal-dual learning for constrained optimization. AAAI.
+        Park and Van Hentenryck, 2023. Self-supervised primal-dual learning for constrained optimization.
 
     Example:
         >>> method = alx.methods.network(lambda slope, x: slope * x, 0.0)

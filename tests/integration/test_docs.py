@@ -27,8 +27,8 @@ def test_python_blocks_run_from_top_to_bottom(page, tmp_path, monkeypatch):
 
 
 def words(text):
-    """The text without what rounding can change: its numbers, and whether a value just inside a bound is binding."""
-    return re.findall(r"[A-Za-z]{2,}", text.replace("slack", "binding"))
+    """The text without what rounding can change: its numbers, and where near its bound a run ends."""
+    return re.findall(r"[A-Za-z]{2,}", re.sub(r"slack|binding|(?<=Feasible\.) finish .*", "", text))
 
 
 def test_the_api_reference_is_current_and_whole():

@@ -45,7 +45,7 @@ def advice(state: DualState) -> str:
     if shared.steepest_slope == 0:
         return f" On values alone, auto has to guess how large λ must be: train with alx.value_and_grad, or try {more}."
     active = (size * method.row_units(state.memory))[size > 0]
-    ceiling = method.gain * scale_and_ceiling(shared, max(active.size, 1), 0.0)[1]
+    ceiling = method.gain * scale_and_ceiling(shared, active.size, bound_rms=0.0, stall=0.0)[1]
     if active.size and np.sqrt(np.mean(active**2)) >= AT_CEILING * ceiling:
         return f" The multiplier is held back by auto's ceiling. If the bound can be met, {more} raises the ceiling."
     return f" To push harder, try {more}."

@@ -4,6 +4,7 @@ from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from alx import _checks
 from alx._numerics import greatest, plus, ratio, running_rms, toward
@@ -13,30 +14,30 @@ from alx.methods.protocol import Feedback, Method, Reading, common_settings
 PROPORTIONAL_GAIN = 1.8  # The most that the proportional term adds to λ, in multiplier scales.
 INTEGRAL_TIME = 55  # Several times the lag of momentum 0.9, below which the loop would be unstable.
 STALL_SPEEDUP = 4  # How much faster the integral runs while a violation persists and does not shrink.
-ACCUMULATION = 0.16  # The share of each squared error that is added to the normaliser.
-FORGETTING = 0.1  # The share of that sum that is dropped at each update while the error persists.
+ACCUMULATION = 0.3  # The share of each squared error that is added to the normaliser.
+FORGETTING = 0.18  # The share of that sum that is dropped at each update while the error persists.
 NEGLIGIBLE = 1e-3  # An error below this many normalisers has converged, and does not count as persistent.
-OUTLIER = 10  # A sample is clipped to this many times the usual size.
-SHORT_WINDOW = 25  # The span of the means that follow the loop's behaviour.
+OUTLIER = 5  # A sample is clipped to this many times the usual size.
+BACK_OFF = 0.5  # The factor on λ and on its scale at each update while the run diverges.
+SHORT_WINDOW = 20  # The first span of the means that give the persistence. It grows as the root of the time.
 LONG_WINDOW = 500  # The span of the means that give the units of the loss and of the violation.
 
 # The multiplier scale, and the ceiling on λ in multiples of it.
 CEILING = 3  # When the gradients of the loss and of the constraint are unrelated.
 CEILING_BASE = 7  # It is this many times higher when they are opposed, and lower when they agree.
 VANISHING = 15  # A constraint whose gradient has shrunk by more than this is near its minimum, where λ cannot help.
-SECANT_SHARE = 0.8  # With no gradients, the multiplier scale in secant slopes.
 SECANT_CEILING = 20  # With no gradients, the ceiling.
 STALL_CEILING = 300  # With no gradients, it is this many times higher in a stall, where a secant slope says little.
-SEARCH_RANGE = 1e3  # With no loss either, the penalty λ·v starts at the inverse of this, and stops at this.
+SEARCH_RANGE = 1e3  # With no loss either, the penalty λ·v starts at the inverse of this, and its ceiling is this.
 UNLIKE_UNITS = 20  # A row whose bound and violations are this many times smaller than another's has its own unit.
 
 # The approach to a bound that starts out broken.
-LONGEST_APPROACH = 1500  # A network needs time to learn its task before a bound such as sparsity is enforced.
-SHORTEST_APPROACH = 15  # For a loss with no noise.
-SMOOTH_STREAK = 5  # The loss has no noise if it moves the same way this many times in a row. Noise does 0.3% of times.
-APPROACH_PACE = 0.35  # The approach also advances by this share of each change in v, so it is short if v moves easily.
+LONGEST_APPROACH = 1000  # A network needs time to learn its task before a bound such as sparsity is enforced.
+SHORTEST_APPROACH = 5  # For a loss that has stopped falling, which leaves nothing to wait for.
+STREAK = 6  # It has stopped if it does not fall for this many updates in a row. Noise does that once in 5,040.
+APPROACH_PACE = 0.3  # The approach also advances by this share of each change in v, so it is short if v moves easily.
 RATCHET = 0.2  # The rate at which the reference follows a violation that is ahead of it.
-APPROACH_GAIN = 0.25  # The factor on the gain while v keeps up with the reference.
+APPROACH_GAIN = 0.3  # The factor on the gain while v keeps up with the reference.
 
 AUTOMATIC = -1.0  # Stands for approach_steps=None, so that all settings give the same pytree.
 
@@ -73,7 +74,7 @@ class Shared(NamedTuple):
         loss_deviation: The standard deviation of the loss over the long window.
         last_loss: The loss at the last update.
         loss_above_mean: `last_loss` less the mean loss. Unlike the mean, it keeps its precision under a large offset.
-        loss_streak: For how many updates in a row the loss has risen, or if negative, fallen. 0 before the first.
+        loss_streak: The number of losses in a row of which none was below the one before. 0 before the first.
     """
 
     updates: Array
@@ -135,34 +136,47 @@ class Auto(Method):
         error, change = _clipped((v - r) / unit, old.normaliser), (v - memory.last_violation) / unit
         size, movement, first = (_rms(x, active) for x in (multiplier * unit, change, memory.first_violation / unit))
         direction = jnp.where(size > 0, ratio(multiplier * unit, size), jnp.sign(v) if equality else 1)
-        shared = _with_values(old, feedback.loss, _rms(v / unit, active), jnp.sum(direction * change, where=active))
+        trade = jnp.sum(direction * change, where=active)
+        shared, loss_jumps = _with_values(old, feedback.loss, _rms(v / unit, active), trade)
 
         # The persistence P. A row with no multiplier is not in error while it is inside its bound.
         unmet = error if equality else jnp.where(multiplier > 0, error, jnp.maximum(error, 0))
         error_rms = _rms(unmet, active)
         divisor = jnp.hypot(old.normaliser, error_rms)
-        mean_error = toward(memory.mean_error, ratio(unmet, divisor), _short_rate(plus(feedback.updates, 1)))
-        mean_square = toward(old.mean_square_error, ratio(error_rms, divisor) ** 2, _short_rate(shared.updates))
+        # A row that only some batches hold has had fewer updates than t. Both means span the same share of the run.
+        visits = jnp.minimum(plus(feedback.updates, 1), shared.updates).astype(v.dtype)
+        window = jnp.minimum(visits, jnp.sqrt(SHORT_WINDOW * (SHORT_WINDOW + visits)))
+        mean_error = toward(memory.mean_error, ratio(unmet, divisor), 1 / window)
+        rate = _rms(visits / window, active) / shared.updates.astype(v.dtype)
+        mean_square = toward(old.mean_square_error, ratio(error_rms, divisor) ** 2, rate)
         persistence = jnp.minimum(_rms(mean_error, active) ** 2 / (mean_square + NEGLIGIBLE**2), 1)
         # If v has not moved at all, as under a learning rate of 0, that says nothing about the size of λ.
         stall = jnp.where(movement > 0, persistence * jnp.minimum(ratio(error_rms, shared.violation_rms), 1) ** 2, 0)
         reference_rms = first * old.approach_left**2
         gain = self.gain * APPROACH_GAIN ** ratio(reference_rms, jnp.hypot(reference_rms, error_rms))
-        scale, ceiling = scale_and_ceiling(shared, active.sum(dtype=v.dtype), stall)
+        rows, bound = active.sum(dtype=v.dtype), _rms(feedback.bound / unit, active)
+        scale, ceiling = scale_and_ceiling(shared, rows, bound, stall)
 
         # The integral uses the coefficient of the last update. One that depended on this error would be biased by skew.
-        rho = ratio(old.authority, jnp.hypot(old.normaliser, _rms((memory.last_violation - r) / unit, active)))
-        moved = feedback.clip(multiplier + rho * (1 + STALL_SPEEDUP * stall) / INTEGRAL_TIME * error / unit)
-        wanted = _rms(moved * unit, active)
-        allowed = jnp.minimum(wanted, jnp.maximum(gain * ceiling, size))
+        last_divisor = jnp.hypot(old.normaliser, _rms((memory.last_violation - r) / unit, active))
+        step = old.authority * ratio(error, last_divisor).clip(-OUTLIER, OUTLIER) / unit
+        moved = feedback.clip(multiplier + (1 + STALL_SPEEDUP * stall) / INTEGRAL_TIME * step)
+
+        # Anti-windup. The ceiling gives way to an error that does not persist, as cutting its peaks would bias λ.
+        wanted, root = _rms(moved * unit, active), jnp.sqrt(persistence)
+        allowed = jnp.where(wanted * root > gain * ceiling, jnp.maximum(ratio(gain * ceiling, root), size), wanted)
+        # Under SGD, too large a λ makes the step unstable. The loss and the error then both grow geometrically.
+        back_off = jnp.where(loss_jumps & (error_rms > old.normaliser), BACK_OFF, 1)
+        allowed = jnp.minimum(wanted, jnp.where(back_off < 1, back_off * size, allowed))
 
         pace = 1 / LONGEST_APPROACH + APPROACH_PACE * ratio(movement, first)
-        pace += jnp.where(abs(shared.loss_streak) >= SMOOTH_STREAK, 1 / SHORTEST_APPROACH, 0)
+        pace += jnp.where(shared.loss_streak > STREAK, 1 / SHORTEST_APPROACH, 0)
         pace = jnp.where(self.approach_steps == AUTOMATIC, pace, 1 / jnp.maximum(self.approach_steps, 1))
         kept = jnp.sqrt(1 - FORGETTING * persistence**2) * old.normaliser
         shared = shared._replace(
             approach_left=jnp.maximum(old.approach_left - pace, 0),
-            authority=PROPORTIONAL_GAIN * gain * jnp.maximum(scale * (1 + _stationarity(shared)), allowed),
+            authority=PROPORTIONAL_GAIN * gain * jnp.maximum(back_off * scale * (1 + _stationarity(shared)), allowed),
+            gradient_ratio=back_off * shared.gradient_ratio,
             normaliser=jnp.hypot(kept, jnp.sqrt(ACCUMULATION) * error_rms),
             mean_square_error=mean_square,
         )
@@ -189,29 +203,26 @@ def reference(memory: Row, shared: Shared) -> Array:
     return memory.first_violation * shared.approach_left**2
 
 
-def scale_and_ceiling(shared: Shared, rows: Array | int, stall: Array | float) -> tuple[Array, Array]:
-    """U, and the RMS above which λ does not grow at a gain of 1, for this many active rows."""
-    is_read, has_loss = shared.steepest_slope > 0, shared.loss_deviation > 0
-    by_values = ratio(
-        jnp.where(has_loss, SECANT_SHARE * shared.loss_deviation / rows, 1 / SEARCH_RANGE), shared.violation_rms
-    )
-    # Where the loss rises whenever v falls, their changes give the price, which a secant slope understates.
-    by_values *= jnp.maximum(ratio(shared.gradient_ratio, by_values), 1) ** _stationarity(shared)
-    on_values = jnp.where(has_loss, SECANT_CEILING * STALL_CEILING**stall, SEARCH_RANGE**2)
-    scale = jnp.where(is_read, shared.gradient_ratio, by_values)
-    return scale, scale * jnp.where(is_read, CEILING * CEILING_BASE**shared.opposition, on_values)
+def scale_and_ceiling(shared: Shared, rows: ArrayLike, bound_rms: ArrayLike, stall: ArrayLike) -> tuple[Array, Array]:
+    """U and C: from the gradients if they have been read, or else from the values, or else from a guess."""
+    is_read, has_loss, spread = shared.steepest_slope > 0, shared.loss_deviation > 0, shared.violation_rms
+    # A v that starts on its bound, or has converged, must not be mistaken for one in tiny units.
+    guess = ratio(1 / SEARCH_RANGE, jnp.maximum(spread, jnp.maximum(shared.normaliser, bound_rms)))
+    secant = ratio(shared.loss_deviation, rows * spread)
+    # At the loss's own minimum the ratio of the gradients is 0, however large a λ the bound needs.
+    by_gradients = jnp.maximum(shared.gradient_ratio, secant / SECANT_CEILING)
+    # Where the loss rises whenever v falls, their changes give the price, which the secant slope understates.
+    by_values = secant * jnp.maximum(ratio(shared.gradient_ratio, secant), 1) ** _stationarity(shared)
+    ceiling = jnp.where(has_loss, SECANT_CEILING * by_values, ratio(SEARCH_RANGE, spread)) * STALL_CEILING**stall
+    scale = jnp.where(is_read, by_gradients, jnp.where(has_loss, by_values, guess))
+    return scale, jnp.where(is_read, CEILING * CEILING_BASE**shared.opposition * scale, ceiling)
 
 
-def _with_values(shared: Shared, loss: Array, violation_rms: Array, violation_change: Array) -> Shared:
-    """Count an update, and add its loss and its violation to the statistics."""
-    updates, streak = plus(shared.updates, 1), shared.loss_streak
-    rate, change = (
-        1 / jnp.minimum(updates, LONG_WINDOW).astype(float),
-        jnp.where(streak == 0, 0, loss - shared.last_loss),
-    )
-    above_mean = shared.loss_above_mean + change
-    deviation = _clipped(above_mean, shared.loss_deviation)
-    way = jnp.where((change < 0) | ((change == 0) & (streak < 0)), -1, 1).astype(streak.dtype)
+def _with_values(shared: Shared, loss: Array, violation_rms: Array, violation_change: Array) -> tuple[Shared, Array]:
+    """Count an update, and add its loss and violation to the statistics. Also say if the loss is a high outlier."""
+    updates, change = plus(shared.updates, 1), jnp.where(shared.loss_streak == 0, 0, loss - shared.last_loss)
+    rate, above_mean = 1 / jnp.minimum(updates, LONG_WINDOW).astype(float), shared.loss_above_mean + change
+    deviation, falls = _clipped(above_mean, shared.loss_deviation), -change > OUTLIER * jnp.spacing(abs(loss))
     # With no readings, the changes of the loss and of v stand in for their gradients.
     slope = jnp.where(shared.steepest_slope > 0, 0, ratio(change, violation_change))
     shared = _with_ratio(shared, abs(slope), -jnp.sign(slope), jnp.where(slope == 0, 0, 1 / SHORT_WINDOW))
@@ -221,8 +232,8 @@ def _with_values(shared: Shared, loss: Array, violation_rms: Array, violation_ch
         loss_deviation=running_rms(shared.loss_deviation, jnp.sqrt(1 - rate) * deviation, rate),
         last_loss=loss,
         loss_above_mean=above_mean - rate * deviation,
-        loss_streak=way * jnp.minimum(jnp.maximum(way * streak, 0) + 1, SMOOTH_STREAK),
-    )
+        loss_streak=jnp.where(falls, 1, plus(shared.loss_streak, 1)),
+    ), above_mean > deviation
 
 
 def _with_ratio(shared: Shared, new_ratio: Array, opposition: Array, rate: Array) -> Shared:
@@ -235,12 +246,6 @@ def _with_ratio(shared: Shared, new_ratio: Array, opposition: Array, rate: Array
 
 def _stationarity(shared: Shared) -> Array:
     return jnp.maximum(shared.opposition, 0) ** 2
-
-
-def _short_rate(updates: Array) -> Array:
-    """The weight of the latest sample in a mean whose window starts at SHORT_WINDOW and grows as √t."""
-    t = updates.astype(float)
-    return 1 / jnp.minimum(t, jnp.sqrt(SHORT_WINDOW * (SHORT_WINDOW + t)))
 
 
 def _clipped(x: Array, usual: Array) -> Array:
@@ -277,13 +282,13 @@ def auto(
         e = v − r                             the error from the reference r
         ρ = R / √(S² + rms(e)²)               the coefficient
         w = [λ + ρ·e]₊                        no gradient flows through w
-        λ ← [λ + (1 + 4·s)·ρ′·e / 55]₊        ρ′ is the last update's ρ; rms(λ) does not grow past g·C
-        S² ← (1 − 0.1·P²)·S² + 0.16·rms(e)²   AdaGrad's sum, which forgets while the error persists
+        λ ← [λ + (1 + 4·s)·ρ′·e / 55]₊        ρ′ is the last update's ρ; rms(λ) does not grow past g·C / √P
+        S² ← (1 − 0.18·P²)·S² + 0.3·rms(e)²   AdaGrad's sum, which forgets while the error persists
         R ← 1.8·g·max((1 + σ)·U, rms(λ))      the most that ρ·e may add to λ
 
         P = rms(mean z)² / mean rms(z)²       the persistence of z = e / √(S² + rms(e)²), from 0 to 1
         s = P·min(rms(e) / V, 1)²             the stall; V is the RMS of v over 500 updates
-        g = gain·0.25^q                       q = rms(r) / √(rms(r)² + rms(e)²) is 0 after the approach
+        g = gain·0.3^q                        q = rms(r) / √(rms(r)² + rms(e)²) is 0 after the approach
 
     Under `value_and_grad` and `constrained`, the multiplier scale U is the ratio that `read_gradients` gives, o is
     its opposition, σ = max(o, 0)², and the ceiling is C = 3·7^o·U. Under `penalty` and `observe`, U comes from the
@@ -295,7 +300,8 @@ def auto(
         gain: How hard the rule pushes. It has no units. Try 3 if a bound is not met in time, and 0.3 if the loss
             suffers. It may be traced.
         approach_steps: The number of updates over which a bound that starts out broken is tightened. It may be
-            traced. None chooses from about 20 for an exact loss to 1,500, and 0 if λ does not start at 0.
+            traced. None chooses up to 1,000, and fewer if v moves easily or the loss has stopped falling, and 0
+            if λ does not start at 0.
         update_examples: Examples per window. The rule does best when it updates at every step of the optimizer.
         max_multiplier: A cap on |λ| and on |w|.
 

@@ -90,7 +90,7 @@ def step(
     rejected = ~all_finite((steps, objective, term, gradient)) | outer.runs_away(residual_before, residual)
     residual = jnp.where(rejected, residual_before, residual)
     idle = (residual == 0) & jnp.stack([~dual.multiplier.any() for dual in duals])
-    following, is_over = outer.after(extra["value"] - objective, norm(grads), residual, rejected, idle)
+    following, is_over = outer.after(extra["value"] - objective, norm(grads), term, residual, rejected, idle)
 
     # Every step is observed, for the report, but λ moves only at the end of an outer iteration.
     batch = Batch.of(1, False, jnp.where(rejected, jnp.asarray(extra_args["value"], float), objective - term))

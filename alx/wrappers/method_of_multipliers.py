@@ -27,6 +27,7 @@ from alx.multipliers.penalty import penalty, pressure
 from alx.multipliers.state import DualState, with_rows, with_shared
 
 CHECK_EVERY = 4  # Progress is checked after this many steps, because a single step is often short by chance.
+HORIZON = 100  # A run counts as at least this long. Else a slow start would set λ far from any minimum.
 PROBE = 0.1  # ρ is estimated from a trial move of this share of the parameters' norm.
 STIFFNESS = 10.0  # ρ starts where the trial move costs several times more in penalty than it can gain in loss.
 GROWTH = 4.0  # ρ grows by this factor when an outer iteration fails to shrink the residual by the same factor.
@@ -101,18 +102,19 @@ class OuterIteration(NamedTuple):
         ]
 
     def after(
-        self, fall: Array, slope: Array, residual: Array, rejected: Array, idle: Array
+        self, fall: Array, slope: Array, term: Array, residual: Array, rejected: Array, idle: Array
     ) -> tuple["OuterIteration", Array]:
         """The record after a step, and whether the outer iteration is over.
 
-        The step began at a gradient of norm `slope`, and lowered the objective by `fall`.
+        The step began at a gradient of norm `slope`, lowered the objective by `fall`, and ended at a penalty of `term`.
         """
         steps, fall = plus(self.steps, 1), jnp.where(rejected, 0, fall)
         recent, progress, is_checked = self.recent + abs(fall), self.progress + fall, steps % CHECK_EVERY == 0
         # Moving λ raises the objective by ρ·residual². It is time to do so when that is more than the search would
-        # gain, at its recent pace, if the run went on for as long again.
-        rise = self.rho * residual * residual
-        is_over = is_checked & ~rejected & (recent * (steps // CHECK_EVERY).astype(float) <= rise.sum())
+        # gain, at its recent pace, if the run went on for as long again. It is also time when the penalty is negative,
+        # which is when the move would shrink λ: the search is then being paid to leave the bound.
+        rise, gain = self.rho * residual * residual, recent / CHECK_EVERY * steps.clip(HORIZON).astype(float)
+        is_over = is_checked & ~rejected & ((gain <= rise.sum()) | (term < 0))
         first_slope = jnp.where(self.first_slope > 0, self.first_slope, slope)
         # If the search stalled, or spent its steps on the loss, a greater ρ would only make its problem harder.
         solved = is_over & (slope < SOLVED * first_slope) & (progress < rise)
@@ -141,7 +143,11 @@ def with_estimated_rho(
     params: PyTree,
     loss_gradient: PyTree,
 ) -> OuterIteration:
-    """Where it is due, raise ρ to STIFFNESS·Δloss / Δv², from a trial move each way along the constraint's gradient."""
+    """Where it is due, raise ρ to STIFFNESS·Δloss / Δv², from a trial move each way along the constraint's gradient.
+
+    A network's loss grows steeper as it learns. So whenever the run has doubled in length, ρ may double too, up to
+    Δloss / Δv². Up to there the penalty curves no more than the loss does, and so does not slow the search.
+    """
 
     def evaluate(point: PyTree) -> tuple[Array, list[Measurement]]:
         violations = penalty(states, values_at(point))[1]
@@ -162,14 +168,15 @@ def with_estimated_rho(
 
     def estimated() -> OuterIteration:
         loss_change, reach = lax.map(changes, jnp.eye(len(states)))
-        rho = jnp.where(outer.unsized, STIFFNESS * loss_change / reach / reach, 0)
+        matched = loss_change / reach / reach
+        rho = jnp.where(outer.unsized, STIFFNESS * matched, jnp.minimum(matched, 2 * outer.rho))
         return outer._replace(
             rho=jnp.maximum(outer.rho, rho),
             ceiling=jnp.maximum(outer.ceiling, rho / jnp.finfo(rho.dtype).eps),
             reach=jnp.where(outer.unsized, reach, outer.reach),
         )
 
-    return lax.cond(outer.unsized.any(), estimated, lambda: outer)
+    return lax.cond(outer.unsized.any() | (lax.population_count(outer.steps) == 1), estimated, lambda: outer)
 
 
 def residuals(augmented: list[DualState], violations: list[PyTree]) -> Array:

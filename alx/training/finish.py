@@ -144,7 +144,7 @@ def _solve(search: Search, origin: Point, show: Callable[[Point], None]) -> Poin
     hoped = search.minimize(origin, max(search.cost(origin, point), negligible) or 1)
     point = search.restore(search.best(origin, point, search.restore(hoped)))
     is_poor = search.worst(point) > 0 or search.cost(origin, point) > 2 * max(search.cost(origin, hoped), negligible)
-    return search.sample(origin, point) if is_poor and not search.is_smooth else point
+    return search.restore(search.sample(origin, point)) if is_poor and not search.is_smooth else point
 
 
 def _with_margin(search: Search, origin: Point, point: Point) -> tuple[Point, tuple[str, ...]]:

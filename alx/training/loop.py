@@ -145,7 +145,7 @@ class Loop:
 
         if self.needs_objective:  # This optimizer evaluates the objective, to which `constrained` adds the penalty.
             terms(model)  # This advances the model's state. If it has none, XLA drops the call.
-            loss, grads = optax.tree.conj(jax.value_and_grad(lambda at: terms_at(at)[0])(run.trainable))
+            loss, grads = _loss_and_gradient(lambda at: terms_at(at)[0], run)
             extra = {"value": loss, "grad": grads, "value_fn": lambda at: terms_at(at)[0]}
             optimizer = constrained(self.optimizer, lambda at: terms_at(at)[1], run.duals)
             updates, opt_state = optimizer.update(grads, run.opt_state, run.trainable, **extra)
@@ -159,6 +159,14 @@ class Loop:
         """Ask the compiler to split the first axis over the devices. That changes no result but for rounding."""
         rows = None if self.mesh is None else NamedSharding(self.mesh, PartitionSpec("rows"))
         return jax.tree.map(lambda x: lax.with_sharding_constraint(x, rows) if rows and jnp.ndim(x) else x, batch)
+
+
+def _loss_and_gradient(loss_at: Callable[[PyTree], Array], run: Run) -> tuple[Array, PyTree]:
+    """L-BFGS's last search ended here and kept both, unless the model's state has moved since or they are complex."""
+    is_kept = nodes(run.opt_state, optax.ScaleByZoomLinesearchState) and not jax.tree.leaves(run.model_state)
+    if is_kept and not any(map(jnp.iscomplexobj, jax.tree.leaves(run.trainable))):
+        return optax.value_and_grad_from_state(loss_at)(run.trainable, state=run.opt_state)
+    return optax.tree.conj(jax.value_and_grad(loss_at)(run.trainable))
 
 
 def with_plain_loss(loss: Any, values: PyTree) -> tuple[Array, PyTree]:

@@ -55,6 +55,7 @@ class Linearization(abc.ABC):
     finite: Array
     precision: float  # The relative error of a solve.
     max_iterations: int
+    polishes = False  # Whether `nearest` ends with a direct solve, which loses less between nearly parallel rows.
 
     def rows(self, residuals: Vector) -> Vector:
         """Residuals in the layout of the rows."""
@@ -109,6 +110,9 @@ class Linearization(abc.ABC):
         guess = offset.zeros() if guess is None else where(~bounded | (guess > 0), guess, 0)
         change, found = self._dual(excess, bounded, guess, damping, floor)
         working = ~bounded | (found.solution > 0)
+        if self.polishes:
+            polished = self.restricted(working).solve(target, offset, damping)
+            return polished._replace(multipliers=found.solution, converged=found.converged), working
         residual = where(working & (found.singular | (damping > 0)), excess + self.apply(change), 0)
         return Solution(change, found.solution, residual, found.converged), working
 
@@ -161,6 +165,8 @@ def linearize(problem: Problem, max_iterations: int = MAX_ITERATIONS, affine: bo
 
 class Dense(Linearization):
     """J as a matrix, whose solves are one small SVD each. Rows and coordinates are flat arrays."""
+
+    polishes = True
 
     def __init__(self, problem: Problem, max_iterations: int) -> None:
         self.point, self.max_iterations = problem.point, max_iterations
@@ -225,6 +231,8 @@ class Affine(Dense):
     The equalities are eliminated exactly. What remains is a small, better conditioned problem in the multipliers of
     the inequalities, whose iterations are matrix products that the batch shares.
     """
+
+    polishes = False
 
     def _dual(
         self, excess: Vector, bounded: Vector, guess: Vector, damping: Scalar, floor: Scalar

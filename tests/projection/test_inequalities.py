@@ -6,7 +6,7 @@ import pytest
 from scipy import optimize
 
 import alx
-from tests.helpers import close, descend, toward
+from tests.helpers import close, descend, toward, x64
 
 
 @jax.jit
@@ -104,3 +104,15 @@ def test_it_starts_where_a_slack_norm_has_no_gradient():
     path, state = descend(tx, toward([4.0, 4.0]), centre, 100)
     close(path[-1], [1.6, 0.8], 1e-4)
     assert state.skipped == 0
+
+
+@pytest.mark.slow
+def test_it_stays_at_the_tip_of_a_cusp():
+    """Hock and Schittkowski's problem 13, where the two binding rows become parallel."""
+    tx = alx.projected(
+        optax.adam(optax.cosine_decay_schedule(0.3, 5000)), inequality=lambda x: (x[1] - (1 - x[0]) ** 3, -x)
+    )
+    with x64():
+        path, _ = descend(tx, toward([2.0, 0.0]), [-2.0, -2.0], 5000)
+    errors = abs(np.asarray(path)[-1000:] - [1, 0]).max(1)
+    assert np.median(errors) < 1e-4 and errors.max() < 0.05  # Once the rows are parallel, a step may slip past the tip.

@@ -13,7 +13,7 @@ from alx import _checks
 from alx._trees import PyTree, name_of, nodes
 from alx.measurement.measurement import checked
 from alx.measurement.pooling import weights_of
-from alx.multipliers.indexed import in_range, over_repeats
+from alx.multipliers.indexed import in_range, mean_over_repeats
 from alx.multipliers.sides import excess_over
 from alx.multipliers.state import DualState
 from alx.projection.state import ProjectionState
@@ -80,7 +80,7 @@ def values_of(name: str, state: DualState, given: PyTree) -> tuple[Array, Array]
     measured = checked(name, given, state.shape)
     if measured.index is None:
         return measured.value, weights_of(measured) > 0
-    rows = over_repeats(measured, in_range(measured, state.shape[0]), state.shape[0])
+    rows = mean_over_repeats(measured, in_range(measured, state.shape[0]), state.shape[0])
     value, weight = (
         jnp.zeros(state.shape, x.dtype).at[rows.index].set(x, mode="drop") for x in (rows.value, rows.weight)
     )

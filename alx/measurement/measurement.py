@@ -16,7 +16,7 @@ from alx.measurement.statistics import Statistics, agrees, evaluate
 
 
 class Measurement(struct.PyTreeNode):
-    """A constrained value, with more said about it. It stands wherever a value does.
+    """A constrained value with an optional surrogate, weight or row index. It is accepted wherever a value is.
 
     Given one, `penalty` returns the violation as one too, ready for `observe`.
 

@@ -11,7 +11,9 @@ from alx._trees import PyTree, mapped
 
 
 class Feedback(NamedTuple):
-    """What a method is told when a window closes. Every array is a scalar, and the counts are integers.
+    """What a method is told when a window closes. The counts are integers.
+
+    In `update` every array is a scalar. In `update_all`, those about one multiplier have an entry for each.
 
     Attributes:
         violation: The window's mean violation.
@@ -22,7 +24,7 @@ class Feedback(NamedTuple):
         floor: The least multiplier allowed: 0 for an inequality.
         ceiling: The greatest multiplier allowed.
         equality: Whether the constraint is an equality, as a Python bool.
-        observations: How many the window holds.
+        observations: The number of observations in the window.
         shared: The memory that all the state's multipliers share.
     """
 

@@ -9,4 +9,5 @@ One training step passes through these files in order:
    window closes, it gives the method the window's mean, and stores the λ that the method returns.
 
 `gradients.py` does steps 2 and 3 around `jax.vjp`. `indexed.py` lets both touch only a batch's rows of a large state.
+`sides.py` has the arithmetic of bounds, in which `between` counts as two one-sided constraints.
 """

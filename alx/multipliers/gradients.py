@@ -23,7 +23,7 @@ from alx._trees import PyTree, is_inexact, select
 from alx.measurement.measurement import Measurement, checked
 from alx.measurement.pooling import over_replicas
 from alx.methods.protocol import Reading
-from alx.multipliers.penalty import differentiable, terms_of, total
+from alx.multipliers.penalty import differentiable, parts_of, total
 from alx.multipliers.state import DualState, pair_up
 from alx.multipliers.update import Batch, Duals, observe_batch
 
@@ -130,40 +130,40 @@ def differentiate(
     params: PyTree,
     duals: PyTree,
     axis_name: AxisName,
-    complete: Callable[[PyTree, Array], PyTree] = lambda gradient, loss_weight: gradient,
+    add_loss_gradient: Callable[[PyTree, Array], PyTree] = lambda gradient, loss_weight: gradient,
     loss_scale: ArrayLike | None = None,
 ) -> Differentiated:
     """Differentiate the loss plus the penalty, and take the readings that are due.
 
-    `evaluate(params)` returns the pooled loss, the constrained values and anything else. It is traced once. Each
-    gradient is passed through `complete`, along with the weight of the loss in it. `constrained` uses that to add the
-    loss's gradient, which it is given and does not compute.
+    `evaluate(params)` returns the pooled loss, the constrained values and anything else. It is traced once.
+    `add_loss_gradient(gradient, loss_weight)` is applied to each gradient. It is for `constrained`, which is given the
+    loss's gradient and does not compute it.
     """
     entries, structure = pair_up(duals, None, "duals")
     scale = 1.0 if loss_scale is None else _checks.single_float("loss_scale", loss_scale)
 
     def outputs(params: PyTree) -> tuple[tuple[Array, Array], Any]:
         loss, values, aux = evaluate(params)
-        terms, _ = terms_of(duals, values, axis_name)
-        parts = jnp.stack([loss, *(term.pressure for term in terms)])
+        parts, _ = parts_of(duals, values, axis_name)
+        compared = jnp.stack([loss, *(part.pressure for part in parts)])
         aux = jax.tree.map(lambda leaf: leaf if _checks.is_traced(leaf) else _Static(leaf), aux)
-        return (parts, total(terms)), (loss, aux, [term.violation for term in terms])
+        return (compared, total(parts)), (loss, aux, [part.violation for part in parts])
 
     forward = _forward_pass(outputs, params, is_traced=_checks.is_traced((params, duals)))
 
     def gradient_of(weights: Array, penalty_weight: float) -> tuple[PyTree, Array, Any]:
         """The gradient of weights · (the loss, each state's pressure) + penalty_weight · penalty."""
-        (parts, penalty), pullback, rest = forward()
+        (compared, penalty), pullback, rest = forward()
         # Adding to zeros gives each cotangent the sharding and the replica axes of its output.
-        cotangent = jnp.zeros_like(parts) + scale * weights, jnp.zeros_like(penalty) + scale * penalty_weight
+        cotangent = jnp.zeros_like(compared) + scale * weights, jnp.zeros_like(penalty) + scale * penalty_weight
         gradient = _replicas.mean_gradient(pullback(cotangent)[0], axis_name)
         if loss_scale is not None:
             gradient = jax.tree.map(lambda g: _divided(g, scale) if is_inexact(g) else g, gradient)
-        return complete(gradient, weights[0]), penalty, rest
+        return add_loss_gradient(gradient, weights[0]), penalty, rest
 
     readings = _readings_when_due([dual for _, dual, _ in entries], lambda weights: gradient_of(weights, 0.0)[0])
-    loss_alone = jnp.eye(len(entries) + 1)[0]
-    grads, penalty, (loss, aux, violations) = _after(readings, lambda: gradient_of(loss_alone, 1.0))
+    weights = jnp.eye(len(entries) + 1)[0]  # The step's gradient has the loss and the penalty in it, and no pressure.
+    grads, penalty, (loss, aux, violations) = _after(readings, lambda: gradient_of(weights, 1.0))
     aux = _trees.edit_nodes(aux, _Static, lambda static: static.value)
     return Differentiated(loss, penalty, aux, grads, structure.unflatten(violations), structure.unflatten(readings))
 

@@ -2,7 +2,7 @@
 
 A step should cost time in proportion to the batch, not to the state. XLA updates a donated array in place only if it
 can see that every read of the array comes before the write, and otherwise it copies the array. `take_rows`,
-`after_reading` and `on_every_row_if` are written so that it can.
+`once_taken` and `on_every_row_if` are written so that it can.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ def in_range(measured: Measurement, rows: int) -> Array:
     return _by_entry(measured.index < rows, measured.value)
 
 
-def over_repeats(measured: Measurement, usable: Array, rows: int) -> Measurement:
+def mean_over_repeats(measured: Measurement, usable: Array, rows: int) -> Measurement:
     """The measurement with each row once, at the weighted mean of its usable entries.
 
     The number of entries stays the same. Those left over have a weight of 0, and the index `rows`, past the last row.
@@ -84,7 +84,7 @@ def put_rows(state: DualState, index: Array, part: DualState) -> DualState:
     return dataclasses.replace(part, rows=rows._replace(bound=state.rows.bound))  # An update never changes the bound.
 
 
-def after_reading(part: DualState, index: Array) -> Array:
+def once_taken(part: DualState, index: Array) -> Array:
     """`index`, made to depend on `part`, so that the write in `observe` must wait for the read in `penalty`.
 
     A state's numbers are always finite, so the result equals `index`.

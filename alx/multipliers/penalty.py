@@ -17,7 +17,7 @@ from alx.multipliers.sides import Kind, net_multiplier, side_multipliers, to_sid
 from alx.multipliers.state import DualState, pair_up, with_shared
 
 
-class Terms(NamedTuple):
+class Parts(NamedTuple):
     """What one state computes from its constrained value.
 
     Attributes:
@@ -53,8 +53,8 @@ def penalty(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = No
         >>> float(total), float(violations["recall"])
         (1.0, -0.25)
     """
-    terms, structure = terms_of(state, constraint_value, axis_name)
-    return total(terms), structure.unflatten([term.violation for term in terms])
+    parts, structure = parts_of(state, constraint_value, axis_name)
+    return total(parts), structure.unflatten([part.violation for part in parts])
 
 
 def pressure(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = None) -> Any:
@@ -68,28 +68,28 @@ def pressure(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = N
         >>> float(jax.grad(lambda g: alx.pressure(alx.at_least(1.0), g))(3.0))
         -1.0
     """
-    terms, structure = terms_of(state, constraint_value, axis_name)
-    return structure.unflatten([term.pressure for term in terms])
+    parts, structure = parts_of(state, constraint_value, axis_name)
+    return structure.unflatten([part.pressure for part in parts])
 
 
-def terms_of(state: PyTree, constraint_value: PyTree, axis_name: AxisName) -> tuple[list[Terms], Any]:
-    """Each state's terms, and the structure of the pytree of states."""
+def parts_of(state: PyTree, constraint_value: PyTree, axis_name: AxisName) -> tuple[list[Parts], Any]:
+    """Each state's parts, and the structure of the pytree of states."""
     entries, structure = pair_up(state, constraint_value, "constraint_value")
     for name, _, given in entries:
         if isinstance(given, bool) or getattr(given, "dtype", None) == jnp.bool_:
             raise TypeError(f"{name} is a bool, which has no gradient. Pass the value itself, not a comparison.")
     measured = [checked_for(dual, name, given, dual.shape) for name, dual, given in entries]
     measured, _ = pooling.over_replicas(measured, None, axis_name)
-    results = [_terms(dual, m) for (_, dual, _), m in zip(entries, measured, strict=True)]
+    results = [_parts(dual, m) for (_, dual, _), m in zip(entries, measured, strict=True)]
     # A plain value gets a plain violation back, and a Measurement gets a Measurement.
     return [
-        terms if isinstance(given, Measurement) else terms._replace(violation=terms.violation.value)
-        for terms, (_, _, given) in zip(results, entries, strict=True)
+        parts if isinstance(given, Measurement) else parts._replace(violation=parts.violation.value)
+        for parts, (_, _, given) in zip(results, entries, strict=True)
     ], structure
 
 
-def total(terms: list[Terms]) -> Array:
-    return jnp.array([term.penalty for term in terms]).sum()
+def total(parts: list[Parts]) -> Array:
+    return jnp.array([part.penalty for part in parts]).sum()
 
 
 def checked_for(state: DualState, name: str, given: Any, shape: tuple[int, ...]) -> Measurement:
@@ -100,7 +100,7 @@ def checked_for(state: DualState, name: str, given: Any, shape: tuple[int, ...])
 
 
 @jax.jit
-def _terms(state: DualState, measured: Measurement) -> Terms:
+def _parts(state: DualState, measured: Measurement) -> Parts:
     state, kind = lax.stop_gradient(state), state.kind
     # `observe` gets the violation of every entry as it was measured, with no surrogate.
     observed = measured.replace(
@@ -109,9 +109,10 @@ def _terms(state: DualState, measured: Measurement) -> Terms:
         weight=None if measured.weight is None else to_sides(kind, measured.weight),
     )
     if measured.index is not None:
-        measured = indexed.over_repeats(measured, indexed.in_range(measured, state.shape[0]), state.shape[0])
+        measured = indexed.mean_over_repeats(measured, indexed.in_range(measured, state.shape[0]), state.shape[0])
         state = indexed.take_rows(state, measured.index)
-        observed = observed.replace(index=indexed.after_reading(state, observed.index))
+        # `observe` writes these rows in place, so it must wait until they have been read here.
+        observed = observed.replace(index=indexed.once_taken(state, observed.index))
     violation = violation_of(kind, state.bound, differentiable(measured.value, measured.surrogate))
     weight = to_sides(kind, pooling.weights_of(measured))
     if measured.features is not None:
@@ -132,7 +133,7 @@ def _terms(state: DualState, measured: Measurement) -> Terms:
     term += violation * jnp.where(jnp.isfinite(violation), 0, jnp.nan)
     unit = state.method.row_units(state.memory)
     direction = _direction(kind, multiplier * unit, lax.stop_gradient(violation) / unit, present) / unit
-    return Terms(summed(term), summed(direction * violation), observed)
+    return Parts(summed(term), summed(direction * violation), observed)
 
 
 def differentiable(value: Array, surrogate: Array | None) -> Array:
@@ -140,19 +141,19 @@ def differentiable(value: Array, surrogate: Array | None) -> Array:
     return value if surrogate is None else lax.stop_gradient(value) + (surrogate - lax.stop_gradient(surrogate))
 
 
-def over_samples(state: DualState, seen: Measurement, violation: Array) -> tuple[Measurement, DualState]:
+def over_samples(state: DualState, observed: Measurement, violation: Array) -> tuple[Measurement, DualState]:
     """Reduce the violations of fresh samples, each of which must hold, to one violation for each multiplier.
 
-    The method weighs the samples by what was `seen`, and may learn from them. This returns the weighted sum of
-    `violation`, and the state with what the method has learned.
+    The method weighs the samples by their `observed` violations, and may learn from them. This returns the weighted
+    sum of `violation`, and the state with what the method has learned.
     """
-    weight = pooling.weights_of(seen)
+    weight = pooling.weights_of(observed)
     present, total_weight = weight > 0, weight.sum(0, keepdims=True)
-    samples = lax.stop_gradient((jnp.where(present, seen.value, 0), ratio(weight, total_weight), seen.features))
+    samples = lax.stop_gradient((jnp.where(present, observed.value, 0), ratio(weight, total_weight), observed.features))
     weights, memory = state.method.weigh(state.shared_memory, Samples(*samples, state.kind == "equal_to"))
     value = jnp.sum(weights * jnp.where(present, violation, 0), 0)
     memory = select(present.any() & all_finite((value, memory)), memory, state.shared_memory)
-    has_samples = None if seen.weight is None else jnp.sign(total_weight[0])
+    has_samples = None if observed.weight is None else jnp.sign(total_weight[0])
     return Measurement(value, weight=has_samples), with_shared(state, memory=memory)
 
 

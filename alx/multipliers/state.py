@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from alx import _checks, _trees
 from alx._trees import PyTree, mapped
+from alx.measurement.measurement import Measurement
 from alx.methods.protocol import Method
 from alx.multipliers import sides
 from alx.multipliers.history import History, Summary
@@ -269,8 +270,8 @@ def pair_up(duals: PyTree, values: PyTree, argument: str) -> tuple[list[tuple[st
     try:
         entries = [None] * len(states) if values is None else structure.flatten_up_to(values)
     except ValueError as error:
-        raise ValueError(
-            f"{argument} must have one entry per constraint, as in {structure}, but got {jax.tree.structure(values)}."
-        ) from error
+        found = jax.tree.map(lambda _: "...", values, is_leaf=lambda node: isinstance(node, Measurement))
+        expected = structure.unflatten(["..."] * len(states))
+        raise ValueError(f"{argument} must have one entry per constraint, as in {expected}, but is {found}.") from error
     names = [f"{argument}[{_trees.name_of(path)}]" if path else argument for path, _ in states]
     return list(zip(names, (state for _, state in states), entries, strict=True)), structure

@@ -95,11 +95,11 @@ def observe_batch(
     axis_name: AxisName = None,
     *,
     fallback_cadence: int = 0,
-    counts: ArrayLike = True,
+    use_batch: ArrayLike = True,
 ) -> tuple[PyTree, PyTree]:
     """`observe`, with two more arguments for `value_and_grad` and `constrained`.
 
-    `fallback_cadence` stands in for `update_examples` when neither the caller nor the method sets one. If `counts`
+    `fallback_cadence` stands in for `update_examples` when neither the caller nor the method sets one. If `use_batch`
     is False, the batch is ignored and the states stay as they are.
     """
     entries, structure = pair_up(duals, violations, "violation")
@@ -116,9 +116,11 @@ def observe_batch(
 
     results, calls = {}, {}
     for i, ((_, dual, v), reading) in enumerate(zip(entries, readings, strict=True)):
-        seen = None if v is None else pooled.pop(0)
-        call = dual, seen, reading, batch, cadence(dual.method.update_examples), counts
-        if seen is not None and seen.index is not None:  # `map_alike` stacks states, which would copy every row.
+        observed = None if v is None else pooled.pop(0)
+        call = dual, observed, reading, batch, cadence(dual.method.update_examples), use_batch
+        if (
+            observed is not None and observed.index is not None
+        ):  # `map_alike` stacks states, which would copy every row.
             results[i] = _observe(*call)
         else:
             calls[i] = call
@@ -129,40 +131,47 @@ def observe_batch(
 
 @jax.jit
 def _observe(
-    state: DualState, seen: Measurement | None, reading: Reading | None, batch: Batch, cadence: Cadence, counts: Array
+    state: DualState,
+    observed: Measurement | None,
+    reading: Reading | None,
+    batch: Batch,
+    cadence: Cadence,
+    use_batch: Array,
 ) -> tuple[DualState, Array]:
     """`observe` for one state, whose violation has been checked and pooled."""
-    seen, reading, batch = lax.stop_gradient((seen, reading, batch))
-    if seen is None:
-        seen, counts = Measurement(jnp.zeros_like(state.bound)), jnp.array(False)
+    observed, reading, batch = lax.stop_gradient((observed, reading, batch))
+    if observed is None:
+        observed, use_batch = Measurement(jnp.zeros_like(state.bound)), jnp.array(False)
     if reading is not None:
-        state = _with_reading(state, reading._replace(taken=reading.taken & counts))
-    for_report = None
-    if seen.features is not None:
-        for_report = worst_recent_violation(state.kind, state.bound, state.history, state.window.observations, seen)
-        seen, learned = over_samples(state, seen, seen.value)
-        state = with_shared(state, memory=select(counts, learned.shared_memory, state.shared_memory))
+        state = _with_reading(state, reading._replace(taken=reading.taken & use_batch))
+    worst_sample = None
+    if observed.features is not None:
+        worst_sample = worst_recent_violation(
+            state.kind, state.bound, state.history, state.window.observations, observed
+        )
+        observed, learned = over_samples(state, observed, observed.value)
+        state = with_shared(state, memory=select(use_batch, learned.shared_memory, state.shared_memory))
 
     # An entry is present if it has a weight, usable if it is also finite, and skipped if it is present but not usable.
     is_valid = cadence.is_valid & (batch.examples.high + batch.examples.low > 0)
-    present = counts & (pooling.weights_of(seen) > 0)
-    usable = present & is_valid & jnp.isfinite(seen.value)
-    if seen.index is not None:
-        usable &= indexed.in_range(seen, state.shape[0])
+    present = use_batch & (pooling.weights_of(observed) > 0)
+    usable = present & is_valid & jnp.isfinite(observed.value)
+    if observed.index is not None:
+        usable &= indexed.in_range(observed, state.shape[0])
     skipped = present & ~usable
 
     before = state.clock
-    clock = select(counts & is_valid & (usable.any() | ~skipped.any()), before.add_examples(batch.examples), before)
+    clock = select(use_batch & is_valid & (usable.any() | ~skipped.any()), before.add_examples(batch.examples), before)
     clock = select(usable.any(), clock.add_step(batch.loss), clock).add_skipped(skipped)
     is_full = cadence.is_on & cadence.is_valid & clock.examples.reaches(cadence.examples)
     closes = (clock.examples.high > 0) & (is_full | (batch.force != 0))
     state = with_shared(state, clock=clock)
 
-    if seen.index is None:
-        state, updated = _update(_add(state, seen, usable, skipped, for_report), closes)
+    if observed.index is None:
+        state, updated = _update(_add(state, observed, usable, skipped, worst_sample), closes)
     else:
         # Only the batch's rows are taken out and updated. Other rows may hold observations from earlier batches.
-        means = indexed.over_repeats(seen, usable, state.shape[0])
+        means = indexed.mean_over_repeats(observed, usable, state.shape[0])
         part = indexed.take_rows(state, means.index)
         part, updated = _update(_add(part, means, means.weight > 0, jnp.zeros_like(means.weight, bool)), closes)
         others_are_due = closes & (before.examples.high > 0)
@@ -178,15 +187,15 @@ def _with_reading(state: DualState, reading: Reading) -> DualState:
 
 
 def _add(
-    state: DualState, seen: Measurement, usable: Array, skipped: Array, for_report: Array | None = None
+    state: DualState, observed: Measurement, usable: Array, skipped: Array, worst_sample: Array | None = None
 ) -> DualState:
     """Add the usable violations to the window and to the report's history. One that overflows the sum is skipped."""
-    violation, weight = jnp.where(usable, seen.value, 0), jnp.where(usable, pooling.weights_of(seen), 0)
+    violation, weight = jnp.where(usable, observed.value, 0), jnp.where(usable, pooling.weights_of(observed), 0)
     window = state.window.add(mapped(state.method.admit, violation)(violation), weight)
     added = usable & jnp.isfinite(window.total.high)
     state = with_shared(state, clock=state.clock.add_skipped(usable & ~added))
     share = ratio(weight, window.typical_weight)
-    state = _record(state, violation, share, added, skipped, one_class(seen), for_report)
+    state = _record(state, violation, share, added, skipped, one_class(observed), worst_sample)
     return with_rows(state, window=select(added, window, state.window))
 
 
@@ -197,21 +206,21 @@ def _record(
     added: Array,
     skipped: Array,
     is_one_class: Array,
-    for_report: Array | None,
+    worst_sample: Array | None,
 ) -> DualState:
     """Add an observation to the history and the summary, which the report reads and the method does not.
 
-    For fresh samples, `for_report` is the worst sample's violation. A broken sample proves that the constraint is
+    For fresh samples, `worst_sample` is the violation to record. A broken sample proves that the constraint is
     broken, so it outweighs all earlier observations.
     """
     kind, bound, clock = state.kind, state.bound, state.clock
-    value = value_of(kind, bound, violation if for_report is None else for_report)
+    value = value_of(kind, bound, violation if worst_sample is None else worst_sample)
     share, count, added = (least_side(kind, x) for x in (share, state.window.observations, added))
 
     def excess_at(value: Array) -> Array:
         return excess_over(kind, bound, value, value)
 
-    if for_report is not None:
+    if worst_sample is not None:
         share = jnp.where(excess_at(value) > 0, count.astype(share.dtype) + 1, share)
     history = state.history.add(value, share, state.multiplier, count)
     excess = excess_at(value)

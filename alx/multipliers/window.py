@@ -15,7 +15,7 @@ from alx import _checks
 from alx._numerics import plus, ratio
 from alx._replicas import AxisName
 
-WEIGHT_MEMORY = 1000  # The typical weight averages this many observations, so that one batch barely moves it.
+WEIGHT_SPAN = 1000  # The typical weight averages this many observations, so that one batch barely moves it.
 
 
 class Sum(NamedTuple):
@@ -77,8 +77,8 @@ class Window(NamedTuple):
 
     def typical_with(self, weight: Array) -> Array:
         """The typical weight, once an observation of `weight` has been added."""
-        memory = jnp.minimum(self.observations, jnp.maximum(self.size, WEIGHT_MEMORY)).astype(weight.dtype) + 1
-        return self.typical_weight + (weight - self.typical_weight) / memory
+        span = jnp.minimum(self.observations, jnp.maximum(self.size, WEIGHT_SPAN)).astype(weight.dtype) + 1
+        return self.typical_weight + (weight - self.typical_weight) / span
 
     def add(self, violation: Array, weight: Array) -> "Window":
         return self._replace(

@@ -47,7 +47,8 @@ def finish(
         duals: The constraints, or the state of `constrained`. They are not changed.
         confidence: Move until the bounds hold on new data with this confidence. The data must be a sample that the
             model was not trained on, and the values must come from `alx.rates` or `alx.mean`. A third of the rows
-            then give the direction, only the others are judged, and the loss only scales each parameter's step.
+            then give the direction, only the others are judged, and the loss decides only how far each
+            parameter may move.
         batches: The data, in pieces. `terms(params, batch)` is then called on each, and the results are pooled: the
             loss and any plain value as means over rows. One batch at a time goes to the device.
         mask: Which leaves may move, as in `optax.masked`.
@@ -231,7 +232,8 @@ def _failure(restoration: Restoration, confidence: float | None) -> Iterable[str
         advice = "It searches only near that model."
     else:
         advice = "Train for longer, or check that the loss and values are finite, and depend on what may move."
+    what = "the values were" if confidence is None else "the confidence intervals reached"
     yield (
         "finish did not reach the bounds, and returned the model that it was given. "
-        f"The nearest point that it found was outside: {outside}. {advice}"
+        f"At the nearest point that it found, {what} outside: {outside}. {advice}"
     )

@@ -21,7 +21,7 @@ from alx.diagnostics.rule import alpha_of
 from alx.methods.auto import Auto, auto
 from alx.multipliers.state import DualState
 from alx.training.finish import finish
-from alx.training.loop import History, Loop, as_arrays, count, states_of, with_plain_loss
+from alx.training.loop import History, Loop, as_arrays, columns_of, count, states_of, with_plain_loss
 
 SAMPLES = 32  # The batches on which a model is finished and judged, when they are drawn at random.
 
@@ -36,7 +36,8 @@ class Fit:
         opt_state: The optimizer's last state.
         report: The `Report` on `params`: about new data if `held_out` was given, and else about the training data.
         history: The "step", the mean "loss" since the last entry, and `metrics`, every 1 to 10 steps. `plot` draws it.
-        loss: The loss on the data of the report. For a model that is not finished, the mean over its last steps.
+        loss: The loss on all of `held_out` if that was given, and else on the training data. For a model that is not
+            finished, it is the mean over the last steps.
         setting: The arguments of `methods.auto` that won among the `tries`. It is empty if the first try won.
         stopped: "diverged" or "interrupted" if the run stopped early, and otherwise "".
     """
@@ -82,12 +83,13 @@ def fit(
         optimizer: An Optax optimizer. It may be `projected`, or L-BFGS.
         steps: The number of steps of the optimizer.
         data: A pytree of arrays or pandas columns with a common first axis, or a function `data(params, key, step)`
-            that returns a batch and can be compiled. A function's model is finished and judged on 32 further batches.
+            that returns a batch and can be compiled. With a function, 32 more batches finish and judge the model.
         batch_size: The rows in each shuffled minibatch. By default every step uses all of them.
         key: The random key, or an integer seed, for shuffling, `data` and `terms`. By default 0.
         tries: Train up to three times, and keep the feasible model with the least training loss. The second try uses
             `methods.auto` with `gain=0.3` and an approach of half the run, and the third with `gain=3`.
-        held_out: Rows that the model is not trained on, in the form of a batch. The chosen model is finished on them.
+        held_out: Rows that the model is not trained on, in the form of a batch. The chosen model is finished on
+            them, which may move it: a third of the rows give the direction, and the report judges the others.
         confidence: With `held_out`, the confidence with which the bounds must hold on new data, as in `finish`.
         progress: Whether to show a progress bar on stderr.
 
@@ -102,6 +104,9 @@ def fit(
 
 def fit_with(loop: Loop, duals: PyTree, tries: int, held_out: PyTree, confidence: float | None, progress: bool) -> Fit:
     """`fit`, with a loop that `frontier` can use again for other bounds."""
+    for path, columns in columns_of(held_out).items():
+        if columns != loop.columns.get(path, columns):
+            raise ValueError(f"held_out{path} has the columns {columns}. Give it those of data, {loop.columns[path]}.")
     held_out, settings, results = as_arrays("held_out", held_out), _settings(loop, duals, tries), []
     if (held_out is None) != (confidence is None):
         raise ValueError("A claim about new data needs both held_out and a confidence, such as confidence=0.95.")
@@ -200,7 +205,8 @@ def _join(first: Report, *others: Report) -> Report:
 def _why_diverged(loop: Loop, history: History) -> str:
     losses, last = history["loss"], np.argmin(np.append(np.isfinite(history["loss"][:-1]), False))
     remedy = "Lower the learning rate or clip the gradient, and check terms for a logarithm, root or division at 0."
-    if any(is_inexact(array) and not np.isfinite(array).all() for array in jax.tree.leaves(loop.arrays)):
-        remedy = "The data holds NaN or infinity. Drop or fill those entries."
+    for path, array in jax.tree.leaves_with_path(loop.arrays):
+        if is_inexact(array) and not np.isfinite(array).all():
+            return f"data{jax.tree_util.keystr(path)} holds NaN or infinity. Drop or fill those entries."
     course = f", when the loss had gone from {losses[0]:.3g} to {losses[last - 1]:.3g}" if last else ""
     return f"training diverged by step {history['step'][last]}{course}. An earlier model is returned. {remedy}"

@@ -53,7 +53,7 @@ class Loop:
         self.steps, self.interval = count("steps", steps), min(math.ceil(steps / 300), 10)
         self.draw: Callable[[PyTree, Array, Array], PyTree] | None = data if callable(data) else None
         self.arrays = None if self.draw else as_arrays("data", data)
-        self.has_data, self.rows_at_once = data is not None, 0
+        self.has_data, self.columns, self.rows_at_once = data is not None, columns_of(data), 0
         self.rows = 1 if self.arrays is None else len(jax.tree.leaves(self.arrays)[0])
         self.batch_size = self.rows if batch_size is None else min(count("batch_size", batch_size), self.rows)
         self.key = jax.random.key(key or 0) if isinstance(key, int | np.integer | None) else key
@@ -191,6 +191,12 @@ def count(name: str, given: Any) -> int:
     if not isinstance(given, int | np.integer) or given < 1:
         raise ValueError(f"{name} must be a positive integer, but got {given!r}.")
     return int(given)
+
+
+def columns_of(data: PyTree) -> dict[str, list[Any]]:
+    """The names of the columns of each DataFrame in `data`, by its path."""
+    leaves = jax.tree.leaves_with_path(data)
+    return {jax.tree_util.keystr(path): list(leaf.columns) for path, leaf in leaves if hasattr(leaf, "columns")}
 
 
 def as_arrays(name: str, data: PyTree) -> PyTree:

@@ -165,10 +165,10 @@ def _step(
 
     # On some steps SAM holds the parameters at a perturbed point. The bound is not about that point.
     sams = [sam for _, sam in nodes(state, contrib.SAMState)]
-    counts = is_finite & jnp.array([sam.steps_since_sync == 0 for sam in sams], bool).all()
+    use_batch = is_finite & jnp.array([sam.steps_since_sync == 0 for sam in sams], bool).all()
     batch = Batch.of(extra_args.get("num_examples", 1), False, extra_args.get("value", extra_args.get("loss")))
     duals, _ = observe_batch(
-        duals, found.violations, batch, found.readings, axis_name=axis_name, fallback_cadence=1, counts=counts
+        duals, found.violations, batch, found.readings, axis_name=axis_name, fallback_cadence=1, use_batch=use_batch
     )
 
     extra = penalised(without_own(extra_args) if sams else extra_args, penalty, found.penalty, found.grads)

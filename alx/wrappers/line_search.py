@@ -95,7 +95,9 @@ def step(
     # Every step is observed, for the report, but λ moves only at the end of an outer iteration.
     batch = Batch.of(1, False, jnp.where(rejected, jnp.asarray(extra_args["value"], float), objective - term))
     is_finite = all_finite((extra["value"], grads))
-    moved, _ = observe_batch(outer.augmented(duals, is_over), select(rejected, before, after), batch, counts=is_finite)
+    moved, _ = observe_batch(
+        outer.augmented(duals, is_over), select(rejected, before, after), batch, use_batch=is_finite
+    )
     return (
         select(rejected, optax.tree.zeros_like(steps), steps),
         SearchState(following, _without_penalty(inner_state, term, gradient, rejected)),

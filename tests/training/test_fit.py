@@ -246,7 +246,7 @@ def test_a_diverging_run_stops_early_with_a_finite_model():
 def test_nan_in_the_data_is_named_and_no_claim_is_made():
     data, dual = (X, np.where(np.arange(len(Y)) == 7, np.nan, Y)), alx.at_most(100.0, method=ASCENT)
     result = alx.fit(regression, jnp.zeros(3), dual, optax.sgd(0.1), 900, data, held_out=(X, Y), confidence=0.9)
-    assert "The data holds NaN" in result.report.findings[0] and not result.report
+    assert "holds NaN" in result.report.findings[0] and not result.report
 
 
 def test_ctrl_c_returns_the_runs_so_far(monkeypatch):
@@ -325,3 +325,12 @@ def test_unusable_input_is_refused_before_training(change, message):
     given = {"params": np.zeros(3), "duals": alx.at_most(1.0), "optimizer": optax.sgd(0.1), "steps": 9, "data": (X, Y)}
     with pytest.raises((TypeError, ValueError), match=message):
         alx.fit(regression, **given | change)
+
+
+def test_held_out_columns_in_another_order_are_refused():
+    frame = pd.DataFrame(np.asarray(X), columns=["a", "b", "c"])
+    held_out = frame[["b", "a", "c"]], Y
+    with pytest.raises(ValueError, match=r"held_out\[0\] has the columns \['b', 'a', 'c'\]"):
+        alx.fit(
+            regression, jnp.zeros(3), alx.at_most(1.0), optax.sgd(0.1), 5, (frame, Y), held_out=held_out, confidence=0.9
+        )

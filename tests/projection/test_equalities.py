@@ -105,7 +105,8 @@ def test_thousands_of_constraints_reach_the_closed_form(equality, shape):
     start, target = np.random.default_rng(0).normal(size=(2, *shape))
     u, _, vt = np.linalg.svd(target, full_matrices=False)
     nearest = u @ vt if shape == (64, 16) else target / np.linalg.norm(target, axis=1, keepdims=True)
-    path, state = descend(alx.projected(optax.adam(0.03), equality), toward(target), jnp.asarray(start), 400)
+    adam = optax.adam(optax.cosine_decay_schedule(0.1, 400))  # At a constant rate it keeps leaving the answer.
+    path, state = descend(alx.projected(adam, equality), toward(target), jnp.asarray(start), 400)
     assert abs(jax.vmap(equality)(path[10:])).max() < 1e-4
     close(path[-1], nearest, 2e-3)
     assert not alx.report(state).findings

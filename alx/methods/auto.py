@@ -136,19 +136,14 @@ class Auto(Method):
         error, change = _clipped((v - r) / unit, old.normaliser), (v - memory.last_violation) / unit
         size, movement, first = (_rms(x, active) for x in (multiplier * unit, change, memory.first_violation / unit))
         direction = jnp.where(size > 0, ratio(multiplier * unit, size), jnp.sign(v) if equality else 1)
-        trade = jnp.sum(direction * change, where=active)
-        shared, loss_jumps = _with_values(old, feedback.loss, _rms(v / unit, active), trade)
+        along_direction = jnp.sum(direction * change, where=active)
+        shared, loss_jumps = _with_values(old, feedback.loss, _rms(v / unit, active), along_direction)
 
-        # The persistence P. A row with no multiplier is not in error while it is inside its bound.
+        # A row with no multiplier is not in error while it is inside its bound.
         unmet = error if equality else jnp.where(multiplier > 0, error, jnp.maximum(error, 0))
         error_rms = _rms(unmet, active)
-        divisor = jnp.hypot(old.normaliser, error_rms)
-        # A row that only some batches hold has had fewer updates than t. Both means span the same share of the run.
-        visits = jnp.minimum(plus(feedback.updates, 1), shared.updates).astype(v.dtype)
-        window = jnp.minimum(visits, jnp.sqrt(SHORT_WINDOW * (SHORT_WINDOW + visits)))
-        mean_error = toward(memory.mean_error, ratio(unmet, divisor), 1 / window)
-        rate = _rms(visits / window, active) / shared.updates.astype(v.dtype)
-        mean_square = toward(old.mean_square_error, ratio(error_rms, divisor) ** 2, rate)
+        normalised = ratio(unmet, jnp.hypot(old.normaliser, error_rms))
+        mean_error, mean_square = _error_means(memory, shared, normalised, plus(feedback.updates, 1), active)
         persistence = jnp.minimum(_rms(mean_error, active) ** 2 / (mean_square + NEGLIGIBLE**2), 1)
         # If v has not moved at all, as under a learning rate of 0, that says nothing about the size of λ.
         stall = jnp.where(movement > 0, persistence * jnp.minimum(ratio(error_rms, shared.violation_rms), 1) ** 2, 0)
@@ -236,6 +231,15 @@ def _with_values(shared: Shared, loss: Array, violation_rms: Array, violation_ch
     ), above_mean > deviation
 
 
+def _error_means(memory: Row, shared: Shared, normalised: Array, visits: Array, active: Array) -> tuple[Array, Array]:
+    """The next means of z and of rms(z)². They span the same share of the run, even if a row is in few batches."""
+    visits = jnp.minimum(visits, shared.updates).astype(float)
+    window = jnp.minimum(visits, jnp.sqrt(SHORT_WINDOW * (SHORT_WINDOW + visits)))
+    rate = _rms(visits / window, active) / shared.updates.astype(float)
+    mean_square = toward(shared.mean_square_error, _rms(normalised, active) ** 2, rate)
+    return toward(memory.mean_error, normalised, 1 / window), mean_square
+
+
 def _with_ratio(shared: Shared, new_ratio: Array, opposition: Array, rate: Array) -> Shared:
     """One step of the geometric mean of the gradient ratio, and of the plain mean of the opposition."""
     old_ratio = jnp.where(shared.gradient_ratio > 0, shared.gradient_ratio, new_ratio)
@@ -294,7 +298,8 @@ def auto(
     its opposition, σ = max(o, 0)², and the ceiling is C = 3·7^o·U. Under `penalty` and `observe`, U comes from the
     secant slope std(loss) / V, and C = 20·300^s·U. Either way the units of the loss and of the constraint do not
     matter. With no loss given, λ has to grow from a small guess, and may overshoot. The reference r starts at the
-    first violation, and falls to 0 as the square of the time left in the approach. docs/auto.md derives the rule.
+    first violation, and falls to 0 as the square of the time left in the approach. Outliers are clipped, and λ is
+    halved while the run diverges. docs/auto.md derives the rule.
 
     Args:
         gain: How hard the rule pushes. It has no units. Try 3 if a bound is not met in time, and 0.3 if the loss

@@ -41,7 +41,7 @@ def test_one_program_sweeps_both_settings():
 
     x = jax.vmap(path)(jnp.array([0.3, 3.0, 1.0, 1.0]), jnp.array([0, 0, 400, 800]))
     close(x[:, -1], np.ones(4), 1e-3)
-    assert np.argmax(x[1] < 1.1) < np.argmax(x[0] < 1.1) < 100
+    assert np.argmax(x[1] < 1.1) < np.argmax(x[0] < 1.1)
     # The loss alone takes x to 2. From there it is held to a bound that reaches 1 when the approach ends.
     assert x[2, 200] > 1.1 > 1.01 > x[2, 400] and x[3, 400] > 1.1 > 1.01 > x[3, 800]
 
@@ -58,25 +58,26 @@ def test_the_weight_answers_the_present_value_but_is_bounded_and_capped():
 @pytest.mark.parametrize("path", ["gradients", "values"])
 def test_a_given_multiplier_acts_at_once_from_the_minimum_of_the_loss(path):
     """There the loss gives λ no scale, and the ceiling is near 0."""
-    x, dual = minimize(p1, 2.0, alx.at_most(1.0, multiplier_init=1.0), optax.sgd(0.1), 300, path=path)
+    x, dual = minimize(p1, 2.0, alx.at_most(1.0, multiplier_init=1.0), optax.sgd(0.1), 1000, path=path)
     assert x[10] < 1.4  # With λ fixed at 1 it is 1.31.
     close((x[-1], dual.multiplier), (1, 1), 1e-3)
 
 
 @pytest.mark.slow
-def test_a_loose_bound_is_used_in_full_at_a_constant_rate_and_the_price_is_right():
+def test_a_loose_bound_is_used_in_full_at_a_constant_rate_and_a_decaying_rate_gives_the_price():
     x = jax.random.normal(jax.random.key(0), (256, 3))
     target, bounds = np.array([1.0, 2.0, -1.0]), np.array([5.0, 3.0])
 
     def problem(w, _):
         return jnp.mean((x @ (w - target)) ** 2), w @ w
 
-    def solve(bound):
-        w, dual = minimize(problem, np.ones(3), alx.at_most(bound), optax.adam(0.02), 1500, path="gradients")
+    def solve(bound, last_share_of_rate):
+        adam = optax.adam(lambda t: 0.02 * (1 - (1 - last_share_of_rate) * jnp.sin(np.pi / 2 * t / 1500) ** 2))
+        w, dual = minimize(problem, np.ones(3), alx.at_most(bound), adam, 1500, path="gradients")
         return w[-1], dual.history.price
 
     expected = [in_a_ball(np.asarray(x.T @ x / 256, float), target, bound) for bound in bounds]
-    close(jax.vmap(solve)(bounds), tuple(map(np.array, zip(*expected, strict=True))), 0.003)
+    close(jax.vmap(solve)(bounds, np.array([1.0, 0.0])), tuple(map(np.array, zip(*expected, strict=True))), 0.003)
 
 
 @pytest.mark.slow

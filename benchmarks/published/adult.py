@@ -1,7 +1,7 @@
 """A linear classifier on Adult under parity and equalised odds, in alx and in five peers. It needs the `peers` extra.
 
-Each method makes its models for a problem. For each bound, the one that meets it on the training set with the best
-training accuracy is chosen, and its test accuracy is shown. `adult_problem.py` defines the gap and the model.
+alx makes one model for each bound. A peer makes many, and of those that meet a bound on the training set, the one with
+the best training accuracy is chosen. `adult_problem.py` defines the gap and the model.
 
 Run from the repository's root: python -m benchmarks.published.adult [--again alx] [--picture docs/peers.png]
 Results are kept in build/peers, and a method is run only where it has none, or if `--again` names it.
@@ -40,7 +40,8 @@ def run(method, problem, again):
         start = time.process_time()
         path.write_text(json.dumps([models(problem), time.process_time() - start]))
     candidates, seconds = json.loads(path.read_text())
-    return [best(map(Candidate._make, candidates), bound) for bound in BOUNDS], seconds
+    models = [Candidate(*figures) for figures in candidates]
+    return models if method == "alx" else [best(models, bound) for bound in BOUNDS], seconds
 
 
 def meets(model, bound):
@@ -78,8 +79,10 @@ def draw(chosen, methods, path):
             style = {"color": "black", "zorder": 3} if method == "alx" else {"color": f"C{i - 1}", "linewidth": 1}
             ax.plot(*zip(*points, strict=True), marker=marker, markersize=5, label=method, **style)
         ax.set_title(str(problem).capitalize())
-        ax.set_xlim(left=-0.002)
-    figure.supxlabel("Gap on the training set. The dotted lines are the bounds.")
+        ax.set(xlim=(-0.002, 0.053), ylim=(82.2, 85.4))
+    figure.supxlabel(
+        "Gap on the training set. Dotted lines are the bounds. Models that are far worse lie off the axes."
+    )
     figure.supylabel("Test accuracy, %")
     figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=len(methods), frameon=False)
     figure.savefig(path, dpi=90)

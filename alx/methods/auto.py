@@ -203,7 +203,7 @@ def scale_and_ceiling(shared: Shared, rows: ArrayLike, bound_rms: ArrayLike, sta
     is_read, has_loss, spread = shared.steepest_slope > 0, shared.loss_deviation > 0, shared.violation_rms
     # A v that starts on its bound, or has converged, must not be mistaken for one in tiny units.
     guess = ratio(1 / SEARCH_RANGE, jnp.maximum(spread, jnp.maximum(shared.normaliser, bound_rms)))
-    secant = ratio(shared.loss_deviation, rows * spread)
+    secant = ratio(shared.loss_deviation, spread * rows)
     # At the loss's own minimum the ratio of the gradients is 0, however large a λ the bound needs.
     by_gradients = jnp.maximum(shared.gradient_ratio, secant / SECANT_CEILING)
     # Where the loss rises whenever v falls, their changes give the price, which the secant slope understates.

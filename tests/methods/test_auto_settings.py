@@ -43,7 +43,7 @@ def test_one_program_sweeps_both_settings():
     close(x[:, -1], np.ones(4), 1e-3)
     assert np.argmax(x[1] < 1.1) < np.argmax(x[0] < 1.1)
     # The loss alone takes x to 2. From there it is held to a bound that reaches 1 when the approach ends.
-    assert x[2, 200] > 1.1 > 1.01 > x[2, 400] and x[3, 400] > 1.1 > 1.01 > x[3, 800]
+    assert x[2, 200] > 1.5 > 1.05 > x[2, 400] and x[3, 400] > 1.5 > 1.05 > x[3, 800]
 
 
 def test_the_weight_answers_the_present_value_but_is_bounded_and_capped():

@@ -5,6 +5,7 @@ A predicate takes a `Run`, and says for each element whether it applies.
 
 from collections.abc import Callable, Iterable, Iterator
 
+import jax.numpy as jnp
 import numpy as np
 
 from alx.diagnostics import tuning, verdicts
@@ -97,7 +98,7 @@ def oscillates(run: Run) -> Numbers:
 
 def ratchets(run: Run) -> Numbers:
     """A λ that cannot fall still rises, though the bound is not broken. One at rest is within 1% of its mean."""
-    never_falls = np.all(run.state.method.admit(np.float32(-1)) >= 0)
+    never_falls = np.all(run.state.method.admit(jnp.asarray(np.float32(-1))) >= 0)
     return never_falls & ~run.violated & (run.multiplier > 1.01 * abs(run.history.price)) & (run.count >= OVERSHOOT)
 
 

@@ -34,9 +34,9 @@ UNLIKE_UNITS = 20  # A row whose bound and violations are this many times smalle
 # The approach to a bound that starts out broken.
 LONGEST_APPROACH = 1000  # A network needs time to learn its task before a bound such as sparsity is enforced.
 SHORTEST_APPROACH = 5  # For a loss that has stopped falling, which leaves nothing to wait for.
-STREAK = 6  # It has stopped if it does not fall for this many updates in a row. Noise does that once in 5,040.
+STREAK = 6  # It has stopped if it does not fall for this many updates in a row. Noise does so 1 time in 5,040.
 APPROACH_PACE = 0.3  # The approach also advances by this share of each change in v, so it is short if v moves easily.
-RATCHET = 0.2  # The rate at which the reference follows a violation that is ahead of it.
+CATCH_UP = 0.2  # The rate at which the reference follows a violation that is ahead of it.
 APPROACH_GAIN = 0.3  # The factor on the gain while v keeps up with the reference.
 
 AUTOMATIC = -1.0  # Stands for approach_steps=None, so that all settings give the same pytree.
@@ -93,7 +93,7 @@ class Shared(NamedTuple):
 
 
 class Auto(Method):
-    """The rule that `auto` returns. Inside it, each row's v is divided by the row's unit, and its λ multiplied."""
+    """The rule that `auto` returns. Inside it, each row's v is divided by its unit, and its λ multiplied by that."""
 
     gain: Array
     approach_steps: Array
@@ -115,8 +115,8 @@ class Auto(Method):
     def penalty_all(self, multiplier: Array, memory: Row, shared: Shared, violation: Array, equality: bool) -> Array:
         unit, v = self.row_units(memory), lax.stop_gradient(violation)
         error = (v - reference(memory, shared)) / unit
-        size = _rms(error, jnp.isfinite(v) & (equality | (multiplier > 0) | (v > 0)))
-        weight = multiplier + shared.authority / unit * ratio(error, jnp.hypot(shared.normaliser, size))
+        error_rms = _rms(error, jnp.isfinite(v) & (equality | (multiplier > 0) | (v > 0)))
+        weight = multiplier + shared.authority / unit * ratio(error, jnp.hypot(shared.normaliser, error_rms))
         cap = jnp.inf if self.max_multiplier is None else self.max_multiplier
         return jnp.clip(weight, -cap if equality else 0, cap) * violation
 
@@ -134,8 +134,11 @@ class Auto(Method):
         active = active | greatest(v, seen)  # With no active row, the one nearest its bound gives the statistics.
         unit, r = self.row_units(memory), reference(memory, old)
         error, change = _clipped((v - r) / unit, old.normaliser), (v - memory.last_violation) / unit
-        size, movement, first = (_rms(x, active) for x in (multiplier * unit, change, memory.first_violation / unit))
-        direction = jnp.where(size > 0, ratio(multiplier * unit, size), jnp.sign(v) if equality else 1)
+        multiplier_rms = _rms(multiplier * unit, active)
+        movement, first = _rms(change, active), _rms(memory.first_violation / unit, active)
+        direction = jnp.where(
+            multiplier_rms > 0, ratio(multiplier * unit, multiplier_rms), jnp.sign(v) if equality else 1
+        )
         along_direction = jnp.sum(direction * change, where=active)
         shared, loss_jumps = _with_values(old, feedback.loss, _rms(v / unit, active), along_direction)
 
@@ -159,10 +162,12 @@ class Auto(Method):
 
         # Anti-windup. The ceiling gives way to an error that does not persist, as cutting its peaks would bias λ.
         wanted, root = _rms(moved * unit, active), jnp.sqrt(persistence)
-        allowed = jnp.where(wanted * root > gain * ceiling, jnp.maximum(ratio(gain * ceiling, root), size), wanted)
+        allowed = jnp.where(
+            wanted * root > gain * ceiling, jnp.maximum(ratio(gain * ceiling, root), multiplier_rms), wanted
+        )
         # Under SGD, too large a λ makes the step unstable. The loss and the error then both grow geometrically.
         back_off = jnp.where(loss_jumps & (error_rms > old.normaliser), BACK_OFF, 1)
-        allowed = jnp.minimum(wanted, jnp.where(back_off < 1, back_off * size, allowed))
+        allowed = jnp.minimum(wanted, jnp.where(back_off < 1, back_off * multiplier_rms, allowed))
 
         pace = 1 / LONGEST_APPROACH + APPROACH_PACE * ratio(movement, first)
         pace += jnp.where(shared.loss_streak > STREAK, 1 / SHORTEST_APPROACH, 0)
@@ -187,7 +192,7 @@ class Auto(Method):
         share_left = ratio(v, reference(memory, feedback.shared)).clip(0, 1)
         magnitude = jnp.maximum(memory.magnitude, jnp.maximum(abs(feedback.bound), abs(v)))
         return memory._replace(
-            first_violation=memory.first_violation * toward(1.0, share_left, RATCHET),
+            first_violation=memory.first_violation * toward(1.0, share_left, CATCH_UP),
             last_violation=jnp.where(is_new, v, memory.last_violation),
             magnitude=jnp.where(feedback.bound == 0, 0, magnitude),
         )
@@ -249,6 +254,7 @@ def _with_ratio(shared: Shared, new_ratio: Array, opposition: Array, rate: Array
 
 
 def _stationarity(shared: Shared) -> Array:
+    """σ, which is near 1 when the optimizer has caught up with λ."""
     return jnp.maximum(shared.opposition, 0) ** 2
 
 
@@ -286,20 +292,23 @@ def auto(
         e = v − r                             the error from the reference r
         ρ = R / √(S² + rms(e)²)               the coefficient
         w = [λ + ρ·e]₊                        no gradient flows through w
-        λ ← [λ + (1 + 4·s)·ρ′·e / 55]₊        ρ′ is the last update's ρ; rms(λ) does not grow past g·C / √P
+        λ ← [λ + (1 + 4·s)·ρ′·e / 55]₊        ρ′ is ρ at the previous v; rms(λ) does not grow past k·C / √P
         S² ← (1 − 0.18·P²)·S² + 0.3·rms(e)²   AdaGrad's sum, which forgets while the error persists
-        R ← 1.8·g·max((1 + σ)·U, rms(λ))      the most that ρ·e may add to λ
+        R ← 1.8·k·max((1 + σ)·U, rms(λ))      the most that ρ·e may add to λ
 
         P = rms(mean z)² / mean rms(z)²       the persistence of z = e / √(S² + rms(e)²), from 0 to 1
         s = P·min(rms(e) / V, 1)²             the stall; V is the RMS of v over 500 updates
-        g = gain·0.3^q                        q = rms(r) / √(rms(r)² + rms(e)²) is 0 after the approach
+        k = gain·0.3^q                        q = rms(r) / √(rms(r)² + rms(e)²) is 0 after the approach
 
-    Under `value_and_grad` and `constrained`, the multiplier scale U is the ratio that `read_gradients` gives, o is
-    its opposition, σ = max(o, 0)², and the ceiling is C = 3·7^o·U. Under `penalty` and `observe`, U comes from the
-    secant slope std(loss) / V, and C = 20·300^s·U. Either way the units of the loss and of the constraint do not
-    matter. With no loss given, λ has to grow from a small guess, and may overshoot. The reference r starts at the
-    first violation, and falls to 0 as the square of the time left in the approach. Outliers are clipped, and λ is
-    halved while the run diverges. docs/auto.md derives the rule.
+    In an update, e is clipped to ±5·S, and for S, P and s a row with λ = 0 counts only the positive part of its e.
+
+    Under `value_and_grad` and `constrained`, the multiplier scale U is a running geometric mean of the ratio that
+    `read_gradients` gives, o is its opposition, σ = max(o, 0)², and the ceiling is C = 3·7^o·U. Under `penalty` and
+    `observe`, U starts from the secant slope std(loss) / V per active row, and C = 20·300^s·U. `scale_and_ceiling` has
+    the details. Either way the units of the loss and of the constraint do not matter. With no loss given, λ has to grow
+    from a small guess, and may overshoot. The reference r starts at the first violation, falls to 0 as the square of
+    the time left in the approach, and follows v down if v falls faster. λ is halved while the run diverges.
+    docs/auto.md derives the rule.
 
     Args:
         gain: How hard the rule pushes. It has no units. Try 3 if a bound is not met in time, and 0.3 if the loss

@@ -142,8 +142,8 @@ def _state(
     shared = Shared(method, (), Clock.at_start(), method.init_shared(), Summary.at_start())
     labels = None if names is None else tuple(map(str, np.ravel(names)))
     is_rounded = any(getattr(side, "dtype", None) in (jnp.bfloat16, jnp.float16) for side in sides.values())
-    static = kind, labels, schedules, unset_settings(method)
-    return on_schedule(DualState(*_trees.copy((rows, shared)), *static, is_rounded=is_rounded))
+    rows, shared = _trees.copy((rows, shared))
+    return on_schedule(DualState(rows, shared, kind, labels, schedules, unset_settings(method), is_rounded=is_rounded))
 
 
 def _shape(shape: Shape, sides: dict[str, Any]) -> tuple[int, ...]:

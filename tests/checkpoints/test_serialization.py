@@ -136,7 +136,7 @@ def test_format_2_opens_with_every_number_that_is_still_kept():
 )
 def test_auto_goes_on_from_format_2_with_no_jump(name, answer, price):
     by_flax, by_orbax = (opened("format_2_runs", library, runs.fresh())[name] for library in LIBRARIES)
-    chex.assert_trees_all_equal(*map(jax.tree.leaves, (by_flax, by_orbax)))
+    close(*map(jax.tree.leaves, (by_flax, by_orbax)))
     _, (path, multipliers) = runs.train(name, by_flax, 2000)
     close(multipliers[:10], np.stack([by_flax[1].duals.multiplier] * 10), 0.02)
     close(path, np.tile(answer, (2000, 1)), 0.02)

@@ -213,7 +213,9 @@ def scale_and_ceiling(shared: Shared, rows: ArrayLike, bound_rms: ArrayLike, sta
     by_gradients = jnp.maximum(shared.gradient_ratio, secant / SECANT_CEILING)
     # Where the loss rises whenever v falls, their changes give the price, which the secant slope understates.
     by_values = secant * jnp.maximum(ratio(shared.gradient_ratio, secant), 1) ** _stationarity(shared)
-    ceiling = jnp.where(has_loss, SECANT_CEILING * by_values, ratio(SEARCH_RANGE, spread)) * STALL_CEILING**stall
+    # A loss that starts at its minimum moves only as λ², so a ceiling that came from it alone would keep λ near 0.
+    ceiling = jnp.where(has_loss, jnp.maximum(SECANT_CEILING * by_values, guess), ratio(SEARCH_RANGE, spread))
+    ceiling *= STALL_CEILING**stall
     scale = jnp.where(is_read, by_gradients, jnp.where(has_loss, by_values, guess))
     return scale, jnp.where(is_read, CEILING * CEILING_BASE**shared.opposition * scale, ceiling)
 

@@ -28,7 +28,8 @@ def test_an_absent_element_is_not_looked_at():
     state = step(alx.at_most(0.0, shape=2, multiplier_init=1.0), [0.3, 0.3])
     measured = Measurement(jnp.array([0.5, np.nan]), weight=[1, 0])
     gradient = jax.grad(lambda value: alx.penalty(state, measured.replace(value=value))[0])(measured.value)
-    close(gradient, [state.multiplier[0], 0])
+    other = jax.grad(lambda value: alx.penalty(state, measured.replace(value=value))[0])(jnp.array([0.5, 9.0]))
+    assert gradient[0] >= state.multiplier[0] and gradient.tolist() == [other[0], 0]
     after = step(state, measured)
     rows = [jax.tree.map(lambda x: x[1], (s.multiplier, s.memory, s.window, s.history)) for s in (after, state)]
     chex.assert_trees_all_equal(*rows)

@@ -119,7 +119,8 @@ def train(duals, batch, axis_name=None, vary=lambda w: w):
     return w, losses, [(dual.multiplier, *jax.tree.leaves(dual.shared_memory)) for dual in duals.values()]
 
 
-DUALS = {"mean": alx.at_most(0.1), "gap": alx.between(-0.1, 0.1)}
+AT_ONCE = alx.methods.auto(approach_steps=0)
+DUALS = {"mean": alx.at_most(0.1, method=AT_ONCE), "gap": alx.between(-0.1, 0.1, method=AT_ONCE)}
 BATCH = np.random.default_rng(0).normal(0.5, size=(16, 2)).astype(np.float32)
 
 

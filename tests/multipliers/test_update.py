@@ -65,10 +65,10 @@ def test_one_bad_element_spares_the_others():
 
 
 def test_overflow_never_reaches_the_state():
-    for state in (alx.init(0.0, penalty_coefficient=10), alx.at_most(0.0)):
-        state = feed(state, [3e38, -3e38, 3e38, 1.0], force=True)
-        chex.assert_tree_all_finite(state)
-        assert state.skipped > 0
+    states = [alx.init(0.0, penalty_coefficient=10), alx.at_most(0.0)]
+    classic, default = (feed(state, [3e38, -3e38, 3e38, 1.0], force=True) for state in states)
+    chex.assert_tree_all_finite((classic, default))
+    assert classic.skipped > 0  # The default method clips outliers, so it need skip nothing.
 
 
 def test_flushing_an_empty_window_changes_nothing():

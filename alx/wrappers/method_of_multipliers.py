@@ -118,7 +118,8 @@ class OuterIteration(NamedTuple):
         first_slope = jnp.where(self.first_slope > 0, self.first_slope, slope)
         # If the search stalled, or spent its steps on the loss, a greater ρ would only make its problem harder.
         solved = is_over & (slope < SOLVED * first_slope) & (progress < rise)
-        slow = solved & (GROWTH * residual > self.residual)
+        # A line search compares values, so it finds a point to half the digits. A residual below that is not slow.
+        slow = solved & (GROWTH * residual > self.residual) & (residual > jnp.finfo(rise.dtype).eps ** 0.5 * self.reach)
         return self._replace(
             steps=steps,
             recent=jnp.where(is_checked, 0, recent),

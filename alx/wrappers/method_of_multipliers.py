@@ -174,7 +174,7 @@ def with_estimated_rho(
         return outer._replace(
             rho=jnp.maximum(outer.rho, rho),
             ceiling=jnp.maximum(outer.ceiling, rho / jnp.finfo(rho.dtype).eps),
-            reach=jnp.where(outer.unsized, reach, outer.reach),
+            reach=reach,
         )
 
     return lax.cond(outer.unsized.any() | (lax.population_count(outer.steps) == 1), estimated, lambda: outer)

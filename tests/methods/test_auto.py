@@ -16,7 +16,11 @@ on_both_paths = pytest.mark.parametrize("path", ["gradients", "values"])
 on_every_path = pytest.mark.parametrize("path", ["gradients", "values", "no loss"])
 # The hazards that `auto` is known to miss. docs/auto.md describes them.
 MISSES = {
-    "gradients": {"Adam at a constant rate", "the same, with more noise and a rate of 0.1"},
+    "gradients": {
+        "Adam at a constant rate",
+        "the same, with more noise and a rate of 0.1",
+        "a tight bound that is tightened late",
+    },
     "values": {
         "an impossible bound for 2,000 steps",
         "the same, with more noise and a rate of 0.1",

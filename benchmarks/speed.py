@@ -3,6 +3,7 @@
 Run from the repository's root: python -m benchmarks.speed [section ...]
 """
 
+import dataclasses
 import importlib.util
 
 import flax.linen as nn
@@ -13,7 +14,6 @@ import optax
 
 import alx
 from alx.multipliers.gradients import is_reading_due
-from alx.multipliers.state import with_shared
 from benchmarks import timing
 from benchmarks.timing import Case, compare
 
@@ -44,7 +44,7 @@ class Transformer(nn.Module):
 
 
 def at_step(dual, steps):
-    return with_shared(dual, clock=dual.clock._replace(steps=steps))
+    return dataclasses.replace(dual, clock=dual.clock._replace(steps=steps))
 
 
 class Job:

@@ -37,10 +37,10 @@ def template(like: PyTree) -> PyTree:
             return state.inner_state
         if isinstance(state, ProjectionState):
             return template({name: getattr(state, name) for name in PROJECTION})
-        sides = state.rows.bound.shape
+        sides = state.stored_bound.shape
         return {
             "multiplier": jnp.zeros(state.shape),
-            "bound": state.rows.bound,
+            "bound": state.stored_bound,
             "method": saved_method(state),
             "memory": jnp.zeros((*sides, AUTO_MEMORY)) if isinstance(state.method, Auto) else state.memory,
             "overlap": jnp.zeros(state.shape) if state.kind == "between" else None,

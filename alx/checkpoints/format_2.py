@@ -4,6 +4,7 @@ Flax saved each field of a dual state by name. Orbax saved a few packed arrays, 
 joined along the last axis. The states of the wrappers were as they are now.
 """
 
+import functools
 import math
 from collections import namedtuple
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from alx.methods.auto import Auto, auto, resumed
 from alx.methods.learned import Network
 from alx.multipliers.history import History, Summary
 from alx.multipliers.sides import present_bound, scheduled_bounds, violation_of
-from alx.multipliers.state import DualState, Shared, checked_method
+from alx.multipliers.state import DualState, checked_method
 from alx.multipliers.window import Window
 
 Saved = dict[str, Any]
@@ -39,13 +40,13 @@ def _uses_auto(like: DualState) -> bool:
 
 
 def _layout(like: DualState) -> tuple[PyTree, PyTree]:
-    """The `Rows` and `Shared` of format 2, with an array or a `ShapeDtypeStruct` for each field."""
-    rows, shared = like.rows, like.shared
-    number, count = (ShapeDtypeStruct(shared.clock.steps.shape, dtype) for dtype in (rows.bound.dtype, jnp.int32))
-    element = ShapeDtypeStruct(like.shape, rows.bound.dtype)
-    memory, shared_memory = rows.memory, shared.memory
+    """The fields with an entry for each element, and the shared ones. Each is an array or a `ShapeDtypeStruct`."""
+    bound = like.stored_bound
+    number, count = (ShapeDtypeStruct(like.clock.steps.shape, dtype) for dtype in (bound.dtype, jnp.int32))
+    element = ShapeDtypeStruct(like.shape, bound.dtype)
+    memory, shared_memory = like.memory, like.shared_memory
     if _uses_auto(like):
-        memory = _record(**dict.fromkeys(["integral", "last", "trend", "level", "lagged"], rows.bound))
+        memory = _record(**dict.fromkeys(["integral", "last", "trend", "level", "lagged"], bound))
         statistics = [count, *[number] * 23, count, *[number] * 8]  # None of these is used by the present rule.
         shared_memory = shared_memory._replace(size=statistics) if isinstance(like.method, Network) else statistics
     total = _record(high=number, low=number)
@@ -56,12 +57,12 @@ def _layout(like: DualState) -> tuple[PyTree, PyTree]:
         one_class=count,
     )
     return _record(
-        multiplier=rows.multiplier,
-        bound=rows.bound,
-        window=_record(**rows.window._asdict(), magnitude=ShapeDtypeStruct(rows.bound.shape, jnp.int16)),
+        multiplier=like.side_multiplier,
+        bound=bound,
+        window=_record(**like.window._asdict(), magnitude=ShapeDtypeStruct(bound.shape, jnp.int16)),
         memory=memory,
         history=_record(**dict.fromkeys(HISTORY.split(), element), misses=ShapeDtypeStruct(like.shape, jnp.int16)),
-    ), _record(method=saved_method(like), clock=shared.clock, memory=shared_memory, summary=summary, origin=count)
+    ), _record(method=saved_method(like), clock=like.clock, memory=shared_memory, summary=summary, origin=count)
 
 
 def saved_method(like: DualState) -> PyTree:
@@ -79,7 +80,7 @@ def _slots(like: DualState) -> Iterator[tuple[str, tuple[int, ...], ShapeDtypeSt
     for part, leading in zip(_layout(like), (like.shape, stack), strict=True):
         for field in jax.tree.leaves(part):
             is_split = leading == stack and field.dtype in (jnp.int16, jnp.int32)
-            dtype = "float" if is_split or field.dtype == like.rows.bound.dtype else field.dtype
+            dtype = "float" if is_split or field.dtype == like.stored_bound.dtype else field.dtype
             yield f"{label}_{'shared' if leading == stack else 'rows'}_{dtype}", leading, field, is_split
 
 
@@ -120,36 +121,37 @@ def by_name(like: PyTree, restored: PyTree) -> Saved:
 
 
 def upgraded(like: DualState, parts: Saved) -> Saved:
-    """The rows and the shared part of format 3, from those of format 2."""
-    return jax.jit(mapped(lambda parts: _upgraded_one(like, parts), like.clock.steps))(parts)
+    """The fields of format 3, from the rows and the shared part of format 2."""
+    return jax.jit(mapped(functools.partial(_upgraded_one, like), like.clock.steps))(parts["rows"], parts["shared"])
 
 
-def _upgraded_one(like: DualState, parts: Saved) -> Saved:
-    rows, shared = parts["rows"], parts["shared"]
+def _upgraded_one(like: DualState, rows: Saved, shared: Saved) -> Saved:
     history, summary, updates = rows["history"], shared["summary"], shared["clock"]["updates"]
     # `spread` was the RMS of the values about their mean, which is now kept as two parts, `wander` and `noise`.
     noise = history["spread"] * jnp.sqrt(1 - ratio(history["wander"], history["spread"]).clip(max=1) ** 2)
-    rows["history"] = {name: history.get(name, noise) for name in History._fields}
-    rows["window"] = {name: rows["window"][name] for name in Window._fields}
-    shared["summary"] = Summary(
-        summary["peak"],
-        summary["cumulative"]["high"],
-        summary["reach"],
-        jnp.zeros(()),
-        history["misses"].max(),
-        summary["one_class"],
-    )
-    # Format 2 did not record whether a bound was on a schedule, so that comes from the template.
-    shared["scheduled"] = scheduled_bounds(like.schedules, updates, noise.ndim)
+    summary |= {"cumulative": summary["cumulative"]["high"], "scatter": 0.0, "misses": history["misses"].max()}
+    fields = {
+        "side_multiplier": rows["multiplier"],
+        "stored_bound": rows["bound"],
+        "window": {name: rows["window"][name] for name in Window._fields},
+        "memory": rows["memory"],
+        "history": {name: history.get(name, noise) for name in History._fields},
+        "method": shared["method"],
+        "shared_memory": shared["memory"],
+        "clock": shared["clock"],
+        "summary": {name: summary[name] for name in Summary._fields},
+        # Format 2 did not record whether a bound was on a schedule, so that comes from the template.
+        "scheduled": scheduled_bounds(like.schedules, updates, noise.ndim),
+        "signature": like.signature,
+    }
     if _uses_auto(like):
         # The present rule cannot use the old one's memory. It goes on from the same λ, at its default settings.
-        violation = violation_of(
-            like.kind, present_bound(like.kind, rows["bound"], shared["scheduled"]), history["latest"]
-        )
-        rows["memory"], memory = resumed(rows["multiplier"], violation, updates, summary["reach"])
+        bound = present_bound(like.kind, rows["bound"], fields["scheduled"])
+        violation = violation_of(like.kind, bound, history["latest"])
+        fields["memory"], memory = resumed(rows["multiplier"], violation, updates, summary["reach"])
         settings = serialization.to_state_dict(checked_method(auto()))
         if isinstance(like.method, Network):
-            shared["method"]["size"], shared["memory"]["size"] = settings | shared["method"]["size"], memory
+            fields["method"]["size"], fields["shared_memory"]["size"] = settings | fields["method"]["size"], memory
         else:
-            shared["method"], shared["memory"] = settings | shared["method"], memory
-    return serialization.to_state_dict({"rows": rows, "shared": {name: shared[name] for name in Shared._fields}})
+            fields["method"], fields["shared_memory"] = settings | fields["method"], memory
+    return serialization.to_state_dict(fields)

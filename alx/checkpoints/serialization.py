@@ -1,6 +1,6 @@
 """How states are saved with `flax.serialization`, and `migrate`, which opens earlier formats with Orbax.
 
-Format 3 is the fields of `Rows` and `Shared`, the methods' settings and memories, and the fields of
+Format 3 is the fields of `DualState` that are not static, the methods' settings and memories, and the fields of
 `ConstrainedState`, `SearchState`, `ProjectionState` and `Best`. A change to any of them needs a new format.
 """
 
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization, traverse_util
 
+from alx._trees import name_of
 from alx.checkpoints import format_1, format_2
 from alx.checkpoints.format_2 import Saved
 from alx.multipliers.state import DualState
@@ -60,29 +61,28 @@ def _from_template(like: T, saved: Any, by_name: Callable[[Any, Any], Saved]) ->
 
 
 def _saved_dual(state: DualState) -> Saved:
-    """Every field by name, under the kind and the method. Those two are keys, so that every leaf is a number."""
-    parts = serialization.to_state_dict({"rows": state.rows, "shared": state.shared})
-    return {"format": FORMAT, state.kind: {type(state.method).__name__: parts}}
+    return {"format": FORMAT} | serialization.to_state_dict(_fields(state))
 
 
 def _restored_dual(like: DualState, saved: Saved) -> DualState:
     if "ledger" in saved:
-        _expect("bounds of shape", np.shape(saved["bound"]), like.rows.bound.shape)
+        _expect("bounds of shape", np.shape(saved["bound"]), like.stored_bound.shape)
         saved = format_1.upgraded_dual(like, saved)
     if "format" not in saved:
         _refuse(f"the entries {list(saved)}", "one dual state")
     if saved["format"] not in (2, FORMAT):
         _refuse(f"format {saved['format']}", f"format {FORMAT}", "Upgrade alx.")
-    ((kind, by_method),) = ((key, value) for key, value in saved.items() if key != "format")
-    ((method, parts),) = by_method.items()
-    _expect("the kind", kind, like.kind)
-    _expect("the method", method, type(like.method).__name__)
-    _expect("bounds of shape", np.shape(parts["rows"]["bound"]), like.rows.bound.shape)
-    if saved["format"] == 2:
-        parts = format_2.upgraded(like, parts)
-    template = {"rows": like.rows, "shared": like.shared}
-    _expect_same_arrays(parts, serialization.to_state_dict(template))
-    restored = serialization.from_state_dict(template, parts)
+    fields = {name: field for name, field in saved.items() if name != "format"}
+    if saved["format"] == 2:  # It kept the fields under the name of the kind, and then that of the method.
+        _expect("the kind", *fields, like.kind)
+        _expect("the method", *fields[like.kind], type(like.method).__name__)
+        (parts,) = fields[like.kind].values()
+        _expect("bounds of shape", np.shape(parts["rows"]["bound"]), like.stored_bound.shape)
+        fields = format_2.upgraded(like, parts)
+    _expect("the signature", *fields["signature"], *like.signature)
+    template = _fields(like)
+    _expect_same_arrays(fields, serialization.to_state_dict(template))
+    restored = serialization.from_state_dict(template, fields)
     return dataclasses.replace(like, **jax.tree.map(lambda leaf, old: jnp.array(leaf, old.dtype), restored, template))
 
 
@@ -107,9 +107,9 @@ def _refuse(saved: str, expected: str, remedy: str = SAME_CALLS) -> None:
     raise ValueError(f"The checkpoint has {saved} at {path!r}, but the state to restore into has {expected}. {remedy}")
 
 
-def _fields(state: ProjectionState | SearchState) -> Saved:
-    names = [field.name for field in dataclasses.fields(state) if field.metadata.get("pytree_node", True)]
-    return {name: getattr(state, name) for name in names}
+def _fields(state: DualState | ProjectionState | SearchState) -> Saved:
+    """The fields that are not static, by name."""
+    return {name_of(path): field for path, field in jax.tree.leaves_with_path(state, lambda node: node is not state)}
 
 
 def _saved_wrapper(state: ProjectionState | SearchState) -> Saved:

@@ -37,7 +37,7 @@ def allowance(state: DualState) -> Numbers:
 
 def advice(state: DualState) -> str:
     """What to add to the finding that a bound is unmet, or "" for another method, or a λ at the user's cap."""
-    found, size = _auto_of(state), abs(np.asarray(state.rows.multiplier, float))
+    found, size = _auto_of(state), abs(np.asarray(state.side_multiplier, float))
     if not found or size.max() >= (np.inf if state.method.max_multiplier is None else state.method.max_multiplier):
         return ""
     method, shared = found

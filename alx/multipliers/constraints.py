@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 from alx import _checks, _trees, methods
 from alx.methods import Method
 from alx.multipliers.history import History, Summary
-from alx.multipliers.sides import Bound, Kind, checked_bound, checked_multiplier, initial_bounds
-from alx.multipliers.state import DualState, Rows, Shared, checked_method, initial_memory, on_schedule, unset_settings
+from alx.multipliers.sides import Bound, Kind, checked_bound, checked_multiplier, initial_bounds, scheduled_bounds
+from alx.multipliers.state import DualState, checked_method, initial_memory, signature_of
 from alx.multipliers.window import Clock, Window
 
 Shape = int | Sequence[int] | None
@@ -136,14 +136,26 @@ def _state(
     if _checks.is_traced((method, multiplier)):
         # A traced setting cannot be refused. A bad one is NaN, and turns the bound, and so the penalty, to NaN.
         bound = _checks.poison(_trees.all_finite(method) & jnp.isfinite(multiplier), bound)
-    rows = Rows(
-        multiplier, bound, Window.empty(bound.shape), initial_memory(kind, method, multiplier), History.empty(shape)
+    state = DualState(
+        side_multiplier=multiplier,
+        stored_bound=bound,
+        window=Window.empty(bound.shape),
+        memory=initial_memory(kind, method, multiplier),
+        history=History.empty(shape),
+        method=method,
+        shared_memory=method.init_shared(),
+        clock=Clock.at_start(),
+        summary=Summary.at_start(),
+        scheduled=scheduled_bounds(schedules, jnp.zeros((), jnp.int32), len(shape)),
+        signature=signature_of(kind, schedules, method),
+        kind=kind,
+        names=None if names is None else tuple(map(str, np.ravel(names))),
+        schedules=schedules,
     )
-    shared = Shared(method, (), Clock.at_start(), method.init_shared(), Summary.at_start())
-    labels = None if names is None else tuple(map(str, np.ravel(names)))
     is_rounded = any(getattr(side, "dtype", None) in (jnp.bfloat16, jnp.float16) for side in sides.values())
-    rows, shared = _trees.copy((rows, shared))
-    return on_schedule(DualState(rows, shared, kind, labels, schedules, unset_settings(method), is_rounded=is_rounded))
+    state = _trees.copy(state)
+    object.__setattr__(state, "is_rounded", is_rounded)
+    return state
 
 
 def _shape(shape: Shape, sides: dict[str, Any]) -> tuple[int, ...]:

@@ -5,18 +5,18 @@ can see that every read of the array comes before the write, and otherwise it co
 `once_taken` and `on_every_row_if` are written so that it can.
 """
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from alx._numerics import ratio
-from alx._trees import all_finite
+from alx._trees import PyTree, all_finite
 from alx.measurement.measurement import Measurement
 from alx.measurement.pooling import weights_of
-from alx.multipliers.state import DualState
+from alx.multipliers.state import ROW_FIELDS, DualState
 
 BLOCK = 4096  # A pass over all the rows takes this many at a time, so that it needs little memory.
 
@@ -73,15 +73,19 @@ def take_rows(state: DualState, index: Array | None) -> DualState:
     """The state of the given rows alone, or the whole state if `index` is None."""
     if index is None:
         return state
-    rows = jax.tree.map(lambda array: array.at[index].get(mode="clip"), state.rows)
     # The barrier stops XLA from moving these reads into a kernel that runs after the write.
-    return dataclasses.replace(state, rows=jax.tree.map(lax.optimization_barrier, rows))
+    taken = jax.tree.map(lambda array: lax.optimization_barrier(array.at[index].get(mode="clip")), _rows(state))
+    return replace(state, **taken)
 
 
 def put_rows(state: DualState, index: Array, part: DualState) -> DualState:
     """Write back the rows that `take_rows` took, and what the rows share. An index past the last row is dropped."""
-    rows = jax.tree.map(lambda whole, some: whole.at[index].set(some, mode="drop"), state.rows, part.rows)
-    return dataclasses.replace(part, rows=rows._replace(bound=state.rows.bound))  # An update never changes the bound.
+    rows = jax.tree.map(lambda whole, some: whole.at[index].set(some, mode="drop"), _rows(state), _rows(part))
+    return replace(part, **rows | {"stored_bound": state.stored_bound})  # An update never changes the bound.
+
+
+def _rows(state: DualState) -> dict[str, PyTree]:
+    return {name: getattr(state, name) for name in ROW_FIELDS}
 
 
 def once_taken(part: DualState, index: Array) -> Array:
@@ -89,7 +93,7 @@ def once_taken(part: DualState, index: Array) -> Array:
 
     A state's numbers are always finite, so the result equals `index`.
     """
-    read = part.rows.multiplier, part.memory, part.window
+    read = part.side_multiplier, part.memory, part.window
     was_read = all_finite([leaf.astype(float) for leaf in jax.tree.leaves(read)])
     return jnp.where(was_read, index, jnp.iinfo(index.dtype).max)
 

@@ -1,5 +1,6 @@
 """`penalty`: from constrained values to a term of the loss."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from alx.measurement.measurement import Measurement, checked
 from alx.methods.protocol import Samples
 from alx.multipliers import indexed
 from alx.multipliers.sides import Kind, net_multiplier, side_multipliers, to_sides, violation_of
-from alx.multipliers.state import DualState, pair_up, with_shared
+from alx.multipliers.state import DualState, pair_up
 
 
 class Parts(NamedTuple):
@@ -127,7 +128,7 @@ def _parts(state: DualState, measured: Measurement) -> Parts:
         return jnp.where(present, share * terms, 0).sum()
 
     # A method may pool the rows' violations, so the value of an absent row must not reach it.
-    multiplier, violation = state.rows.multiplier, jnp.where(present, violation, 0)
+    multiplier, violation = state.side_multiplier, jnp.where(present, violation, 0)
     term = state.method.penalty_all(multiplier, state.memory, state.shared_memory, violation, kind == "equal_to")
     # A violation that is not finite must reach the gradient as NaN, even where the method's slope is 0.
     term += violation * jnp.where(jnp.isfinite(violation), 0, jnp.nan)
@@ -154,7 +155,7 @@ def over_samples(state: DualState, observed: Measurement, violation: Array) -> t
     value = jnp.sum(weights * jnp.where(present, violation, 0), 0)
     memory = select(present.any() & all_finite((value, memory)), memory, state.shared_memory)
     has_samples = None if observed.weight is None else jnp.sign(total_weight[0])
-    return Measurement(value, weight=has_samples), with_shared(state, memory=memory)
+    return Measurement(value, weight=has_samples), replace(state, shared_memory=memory)
 
 
 def _direction(kind: Kind, multiplier: Array, violation: Array, present: Array) -> Array:

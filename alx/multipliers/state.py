@@ -1,13 +1,13 @@
 """The dual state: what it holds, and how it is read, edited and printed."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import DictKey
 from jax.typing import ArrayLike
 
 from alx import _checks, _trees
@@ -19,119 +19,72 @@ from alx.multipliers.history import History, Summary
 from alx.multipliers.sides import Bound, Kind, Schedules
 from alx.multipliers.window import Clock, Window
 
-
-class Rows(NamedTuple):
-    """What a state holds for each element. For `between`, all but `history` have a trailing axis for the two sides.
-
-    Attributes:
-        multiplier: λ.
-        bound: The bound. Where a side follows a schedule, `Shared.scheduled` overrides it.
-        window: The observations since the last update.
-        memory: What the method keeps for each multiplier.
-        history: What the report needs of the element's values.
-    """
-
-    multiplier: Array
-    bound: Array
-    window: Window
-    memory: PyTree
-    history: History
+ROW_FIELDS = "side_multiplier", "stored_bound", "window", "memory", "history"  # These have an entry for each element.
 
 
-class Shared(NamedTuple):
-    """What a state holds once, however many elements it has.
-
-    Attributes:
-        method: The rule that updates λ, with its settings.
-        scheduled: For each side, the present value of its schedule, or None if it has no schedule.
-        clock: The counts of examples, steps and updates.
-        memory: What the method keeps for all the multipliers together.
-        summary: What the report needs of the run as a whole.
-    """
-
-    method: Method
-    scheduled: tuple[Array | None, ...]
-    clock: Clock
-    memory: PyTree
-    summary: Summary
-
-
-@jax.tree_util.register_pytree_with_keys_class
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=(*ROW_FIELDS, "method", "shared_memory", "clock", "summary", "scheduled", "signature"),
+    meta_fields=("kind", "names", "schedules", "is_wrapped"),
+)
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class DualState:
     """An immutable pytree with the multipliers of one constraint, or of an array of them.
 
-    Make one with `init`, `at_most`, `at_least`, `equal_to` or `between`, and edit it with `replace`.
+    Make one with `init`, `at_most`, `at_least`, `equal_to` or `between`, and edit it with `replace`. For `between`, the
+    first four attributes have a trailing axis for its two sides.
 
     Attributes:
-        rows: The arrays that have an entry for each element.
-        shared: The arrays that the elements share.
+        side_multiplier: λ for each side of each element.
+        stored_bound: The bound of each side that follows no schedule.
+        window: Each multiplier's open window, with its counts of `observations` and `updates`.
+        memory: What the method keeps for each multiplier.
+        history: What the report needs of each element's recent values.
+        method: The rule that updates λ, with its settings.
+        shared_memory: What the method keeps for all the multipliers together.
+        clock: The whole state's counts of `steps`, `updates` and `skipped`, and the `examples` in its window.
+        summary: What the report needs of the run as a whole.
+        scheduled: For each side, the present value of its schedule, or None if it has no schedule.
+        signature: A dict with one key and no array. The key names the calls that built the state, so that a checkpoint
+            does not restore into a state that was built by other calls.
         kind: The name of the function that made the state.
         names: The label of each element, in row-major order, or None.
-        schedules: For each side of the bound, the Optax schedule that moves it, or None.
-        unset: The names of the method's settings that are None.
+        schedules: For each side, the Optax schedule that moves its bound, or None.
         is_wrapped: Whether the state is inside that of `constrained`, which then supplies its bound and method.
-        is_rounded: Whether the bound came in a 16-bit type. It is for `constrained` to check, and is not saved.
+        is_rounded: Whether the bound came in a 16-bit type, which `constrained` refuses. It is not in the pytree.
     """
 
-    rows: Rows
-    shared: Shared
+    side_multiplier: Array
+    stored_bound: Array
+    window: Window
+    memory: PyTree
+    history: History
+    method: Method
+    shared_memory: PyTree
+    clock: Clock
+    summary: Summary
+    scheduled: tuple[Array | None, ...]
+    signature: dict[str, None]
     kind: Kind
     names: tuple[str, ...] | None
     schedules: Schedules
-    unset: tuple[str, ...]
     is_wrapped: bool = False
-    is_rounded: bool = False
+    is_rounded: bool = dataclasses.field(default=False, init=False)
 
     @property
     def multiplier(self) -> Array:
         """λ, in loss per unit of g: at least 0 for `at_most` and `at_least`, else signed as in loss + λ·g."""
-        return sides.net_multiplier(self.kind, self.rows.multiplier)
+        return sides.net_multiplier(self.kind, self.side_multiplier)
 
     @property
     def bound(self) -> Array:
         """The present bound of each element; for `between`, (low, high) on a trailing axis."""
-        return sides.present_bound(self.kind, self.rows.bound, self.shared.scheduled)
-
-    @property
-    def method(self) -> Method:
-        """The dual rule, with its settings."""
-        return self.shared.method
+        return sides.present_bound(self.kind, self.stored_bound, self.scheduled)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the constrained value."""
-        return self.rows.bound.shape[:-1] if self.kind == "between" else self.rows.bound.shape
-
-    @property
-    def window(self) -> Window:
-        """Each multiplier's open window, with its counts of `observations` and `updates`."""
-        return self.rows.window
-
-    @property
-    def clock(self) -> Clock:
-        """The whole state's counts of `steps`, `updates` and `skipped`, and the `examples` in its window."""
-        return self.shared.clock
-
-    @property
-    def memory(self) -> PyTree:
-        """What the method keeps for each multiplier."""
-        return self.rows.memory
-
-    @property
-    def shared_memory(self) -> PyTree:
-        """What the method keeps for all the multipliers together."""
-        return self.shared.memory
-
-    @property
-    def history(self) -> History:
-        """What the report needs of each element's recent values."""
-        return self.rows.history
-
-    @property
-    def summary(self) -> Summary:
-        """What the report needs of the run as a whole."""
-        return self.shared.summary
+        return self.stored_bound.shape[:-1] if self.kind == "between" else self.stored_bound.shape
 
     @property
     def penalty_coefficient(self) -> Array:
@@ -160,25 +113,10 @@ class DualState:
             state = with_multiplier(state, sides.checked_multiplier("multiplier", self.kind, multiplier, self.shape))
         return state
 
-    def tree_flatten(self) -> tuple[tuple[Rows, Shared], tuple[Any, ...]]:
-        return (self.rows, self.shared), (self.kind, self.names, self.schedules, self.unset, self.is_wrapped)
-
-    def tree_flatten_with_keys(self) -> tuple[tuple[tuple[DictKey, Any], ...], tuple[Any, ...]]:
-        # Orbax matches leaves to a template by their paths, and lets None match any array. So that it refuses a state
-        # that was built by other calls, the paths say the kind, the schedules, the method and its unset settings.
-        unset = "".join(f"_no_{name}" for name in self.unset)
-        scheduled = "".join(f"_scheduled{side}" for side, schedule in enumerate(self.schedules) if schedule)
-        rows, shared = DictKey(self.kind + scheduled), DictKey(type(self.method).__name__ + unset)
-        return ((rows, self.rows), (shared, self.shared)), self.tree_flatten()[1]
-
-    @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[Rows, Shared]) -> "DualState":
-        return cls(*children, *static)
-
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)
         if not leaves or _checks.is_traced(leaves) or not all(isinstance(x, jax.Array | np.ndarray) for x in leaves):
-            return f"DualState({self.kind}, {self.rows}, {self.shared})"
+            return f"DualState({vars(self)})"
         method, clock = self.method, self.clock
         settings = ", ".join(f"{_trees.name_of(path)}={_text(x)}" for path, x in jax.tree.leaves_with_path(method))
         lines = {
@@ -198,23 +136,23 @@ def _text(array: ArrayLike) -> str:
     return " ".join(np.array2string(array, separator=", ", formatter={"float_kind": "{:.6g}".format}).split())
 
 
-def with_rows(state: DualState, **fields: Any) -> DualState:
-    """The state with other values for some fields of `Rows`."""
-    return dataclasses.replace(state, rows=state.rows._replace(**fields))
-
-
-def with_shared(state: DualState, **fields: Any) -> DualState:
-    """The state with other values for some fields of `Shared`."""
-    return dataclasses.replace(state, shared=state.shared._replace(**fields))
+def signature_of(kind: Kind, schedules: Schedules, method: Method) -> dict[str, None]:
+    """Such as "at_most_PID_no_max_multiplier". It lists unset settings, since Orbax matches None to any array."""
+    scheduled = [f"scheduled{side}" for side, schedule in enumerate(schedules) if schedule]
+    settings = jax.tree.leaves_with_path(method, is_leaf=lambda leaf: leaf is None)
+    unset = [f"no_{_trees.name_of(path[-1:])}" for path, leaf in settings if leaf is None]
+    return {"_".join([kind, *scheduled, type(method).__name__, *unset]): None}
 
 
 def on_schedule(state: DualState) -> DualState:
     """The state with each scheduled bound at its value for the present number of updates."""
-    return with_shared(state, scheduled=sides.scheduled_bounds(state.schedules, state.clock.updates, len(state.shape)))
+    scheduled = sides.scheduled_bounds(state.schedules, state.clock.updates, len(state.shape))
+    return dataclasses.replace(state, scheduled=scheduled)
 
 
 def with_bound(state: DualState, bound: Array, schedules: Schedules) -> DualState:
-    return on_schedule(dataclasses.replace(with_rows(state, bound=bound), schedules=schedules))
+    signature = signature_of(state.kind, schedules, state.method)
+    return on_schedule(dataclasses.replace(state, stored_bound=bound, schedules=schedules, signature=signature))
 
 
 def checked_method(method: Method) -> Method:
@@ -230,17 +168,12 @@ def initial_memory(kind: Kind, method: Method, multiplier: Array) -> PyTree:
 
 def with_method(state: DualState, method: Method) -> DualState:
     """Other settings of the same rule keep its memory. Another rule starts a memory of its own from the present λ."""
-    fresh = initial_memory(state.kind, method, state.rows.multiplier), method.init_shared()
+    fresh = initial_memory(state.kind, method, state.side_multiplier), method.init_shared()
     kept = state.memory, state.shared_memory
     is_same_rule = type(method) is type(state.method) and _trees.paths(fresh) == _trees.paths(kept)
     memory, shared_memory = kept if is_same_rule else _trees.copy(fresh)
-    state = with_shared(with_rows(state, memory=memory), method=method, memory=shared_memory)
-    return dataclasses.replace(state, unset=unset_settings(method))
-
-
-def unset_settings(method: Method) -> tuple[str, ...]:
-    settings = jax.tree.leaves_with_path(method, is_leaf=lambda leaf: leaf is None)
-    return tuple(_trees.name_of(path[-1:]) for path, leaf in settings if leaf is None)
+    signature = signature_of(state.kind, state.schedules, method)
+    return dataclasses.replace(state, method=method, memory=memory, shared_memory=shared_memory, signature=signature)
 
 
 def with_multiplier(state: DualState, multiplier: Array) -> DualState:
@@ -253,8 +186,8 @@ def with_multiplier(state: DualState, multiplier: Array) -> DualState:
     def restart(is_edited: Array, kept: PyTree, fresh: PyTree, other: PyTree) -> PyTree:
         return jax.tree.map(lambda k, f, o: jnp.where(is_edited & (f != o), f, k), kept, fresh, other)
 
-    memory = mapped(restart, multiplier)(multiplier != state.rows.multiplier, state.memory, fresh, other)
-    return with_rows(state, multiplier=multiplier, memory=memory)
+    memory = mapped(restart, multiplier)(multiplier != state.side_multiplier, state.memory, fresh, other)
+    return dataclasses.replace(state, side_multiplier=multiplier, memory=memory)
 
 
 def pair_up(duals: PyTree, values: PyTree, argument: str) -> tuple[list[tuple[str, DualState, Any]], Any]:

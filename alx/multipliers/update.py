@@ -1,7 +1,7 @@
 """`observe`: check the violations, pool them over replicas, add them to the window, and update λ when it closes."""
 
-import dataclasses
 import functools
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -20,7 +20,7 @@ from alx.multipliers import indexed
 from alx.multipliers.history import worst_recent_violation
 from alx.multipliers.penalty import checked_for, over_samples
 from alx.multipliers.sides import excess_over, least_side, value_of
-from alx.multipliers.state import DualState, on_schedule, pair_up, with_rows, with_shared
+from alx.multipliers.state import DualState, on_schedule, pair_up
 from alx.multipliers.window import Cadence, Sum, batch_examples, cadence_of
 
 Duals = TypeVar("Duals")
@@ -104,7 +104,7 @@ def observe_batch(
     """
     entries, structure = pair_up(duals, violations, "violation")
     readings = [reading for _, _, reading in pair_up(duals, readings, "reading")[0]]
-    given = [checked_for(dual, name, v, dual.rows.bound.shape) for name, dual, v in entries if v is not None]
+    given = [checked_for(dual, name, v, dual.stored_bound.shape) for name, dual, v in entries if v is not None]
     pooled, batch = pooling.over_replicas(given, batch, axis_name)
     if batch.loss is not None:
         batch = batch._replace(loss=batch.loss / _replicas.count(axis_name))
@@ -150,7 +150,7 @@ def _observe(
             state.kind, state.bound, state.history, state.window.observations, observed
         )
         observed, learned = over_samples(state, observed, observed.value)
-        state = with_shared(state, memory=select(use_batch, learned.shared_memory, state.shared_memory))
+        state = replace(state, shared_memory=select(use_batch, learned.shared_memory, state.shared_memory))
 
     # An entry is present if it has a weight, usable if it is also finite, and skipped if it is present but not usable.
     is_valid = cadence.is_valid & (batch.examples.high + batch.examples.low > 0)
@@ -165,7 +165,7 @@ def _observe(
     clock = select(usable.any(), clock.add_step(batch.loss), clock).add_skipped(skipped)
     is_full = cadence.is_on & cadence.is_valid & clock.examples.reaches(cadence.examples)
     closes = (clock.examples.high > 0) & (is_full | (batch.force != 0))
-    state = with_shared(state, clock=clock)
+    state = replace(state, clock=clock)
 
     if observed.index is None:
         state, updated = _update(_add(state, observed, usable, skipped, worst_sample), closes)
@@ -177,13 +177,14 @@ def _observe(
         others_are_due = closes & (before.examples.high > 0)
         state = indexed.on_every_row_if(others_are_due, _update_rows_alone, indexed.put_rows(state, means.index, part))
         updated |= others_are_due
-    return on_schedule(with_shared(state, clock=select(closes, state.clock.closed(), state.clock))), updated
+    return on_schedule(replace(state, clock=select(closes, state.clock.closed(), state.clock))), updated
 
 
 def _with_reading(state: DualState, reading: Reading) -> DualState:
     """Give the method a comparison of the gradients, if one was taken and is finite."""
     memory = state.method.read(state.shared_memory, reading)
-    return with_shared(state, memory=select(reading.taken & all_finite((reading, memory)), memory, state.shared_memory))
+    is_usable = reading.taken & all_finite((reading, memory))
+    return replace(state, shared_memory=select(is_usable, memory, state.shared_memory))
 
 
 def _add(
@@ -193,10 +194,10 @@ def _add(
     violation, weight = jnp.where(usable, observed.value, 0), jnp.where(usable, pooling.weights_of(observed), 0)
     window = state.window.add(mapped(state.method.admit, violation)(violation), weight)
     added = usable & jnp.isfinite(window.total.high)
-    state = with_shared(state, clock=state.clock.add_skipped(usable & ~added))
+    state = replace(state, clock=state.clock.add_skipped(usable & ~added))
     share = ratio(weight, window.typical_weight)
     state = _record(state, violation, share, added, skipped, one_class(observed), worst_sample)
-    return with_rows(state, window=select(added, window, state.window))
+    return replace(state, window=select(added, window, state.window))
 
 
 def _record(
@@ -226,7 +227,7 @@ def _record(
     excess = excess_at(value)
     recorded = added & jnp.isfinite(excess + history.roughness + history.noise + history.wander)
     summary = state.summary.add(excess, excess_at(history.level), recorded, skipped.any(), is_one_class, clock.steps)
-    return with_shared(with_rows(state, history=select(recorded, history, state.history)), summary=summary)
+    return replace(state, history=select(recorded, history, state.history), summary=summary)
 
 
 def _update(state: DualState, closes: Array) -> tuple[DualState, Array]:
@@ -234,24 +235,25 @@ def _update(state: DualState, closes: Array) -> tuple[DualState, Array]:
 
     An update that is not finite is dropped and counted as skipped.
     """
-    old, due, feedback = state.rows, closes & (state.window.size > 0), _feedback(state)
-    multiplier, memory, shared_memory = state.method.update_all(old.multiplier, old.memory, feedback, due)
+    due, feedback = closes & (state.window.size > 0), _feedback(state)
+    multiplier, memory, shared_memory = state.method.update_all(state.side_multiplier, state.memory, feedback, due)
     shared_is_finite = all_finite(shared_memory)
     is_finite = shared_is_finite & mapped(all_finite, due)((multiplier, memory))
-    multiplier, memory = mapped(select, due)(
-        due & is_finite, (feedback.clip(multiplier), memory), (old.multiplier, old.memory)
-    )
-    window = select(due, old.window.closed(state.clock.steps), old.window)
-    return with_shared(
-        with_rows(state, multiplier=multiplier, memory=memory, window=window),
-        memory=select(due.any() & shared_is_finite, shared_memory, state.shared_memory),
+    new, old = (feedback.clip(multiplier), memory), (state.side_multiplier, state.memory)
+    multiplier, memory = mapped(select, due)(due & is_finite, new, old)
+    return replace(
+        state,
+        side_multiplier=multiplier,
+        memory=memory,
+        shared_memory=select(due.any() & shared_is_finite, shared_memory, state.shared_memory),
+        window=select(due, state.window.closed(state.clock.steps), state.window),
         clock=state.clock.add_skipped(due & ~is_finite),
     ), due.any()
 
 
 def _update_rows_alone(part: DualState) -> DualState:
     """Update rows that earlier batches observed. What all the rows share has already had this window's update."""
-    return dataclasses.replace(part, rows=_update(part, jnp.array(True))[0].rows)
+    return replace(_update(part, jnp.array(True))[0], shared_memory=part.shared_memory)
 
 
 def _feedback(state: DualState) -> Feedback:

@@ -140,7 +140,7 @@ def _with_settings(dual: DualState, given: DualState) -> DualState:
             f"constrained was built with {given.kind} of shape {given.shape}, but opt_state has {dual.kind} of shape "
             f"{dual.shape}. Call init again; or, outside pmap, take one replica's copy of the state."
         )
-    return with_method(with_bound(dual, given.rows.bound, given.schedules), given.method)
+    return with_method(with_bound(dual, given.stored_bound, given.schedules), given.method)
 
 
 def _step(

@@ -7,6 +7,7 @@ does. So the penalty is subtracted from the cache after each step, and the prese
 
 import functools
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from jax import Array
 
 from alx._trees import PyTree, all_finite, edit_nodes, nodes, select
 from alx._wrappers import LINE_SEARCHES
-from alx.multipliers.state import DualState, pair_up, with_multiplier, with_rows, with_shared
+from alx.multipliers.state import DualState, pair_up, with_multiplier
 from alx.multipliers.update import Batch, observe_batch
 from alx.wrappers.method_of_multipliers import OuterIteration, norm, residuals, with_estimated_rho
 from alx.wrappers.objective import Penalty, penalised, plus_penalty, without_own
@@ -108,8 +109,8 @@ def step(
 
 def _with_own_method(moved: DualState, own: DualState) -> DualState:
     """The moved state with its own method back, ready to go on from the new λ under another optimizer."""
-    state = with_rows(moved, multiplier=own.rows.multiplier, memory=own.memory)
-    return with_multiplier(with_shared(state, method=own.method, memory=own.shared_memory), moved.rows.multiplier)
+    state = replace(moved, method=own.method, memory=own.memory, shared_memory=own.shared_memory)
+    return with_multiplier(replace(state, side_multiplier=own.side_multiplier), moved.side_multiplier)
 
 
 def _search_of(state: optax.OptState) -> Any:

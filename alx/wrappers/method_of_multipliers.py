@@ -10,6 +10,7 @@ References:
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import jax
@@ -24,7 +25,7 @@ from alx.measurement.measurement import Measurement, checked
 from alx.methods.protocol import Feedback, Method
 from alx.multipliers import indexed
 from alx.multipliers.penalty import penalty, pressure
-from alx.multipliers.state import DualState, with_rows, with_shared
+from alx.multipliers.state import DualState
 
 CHECK_EVERY = 4  # Progress is checked after this many steps, because a single step is often short by chance.
 HORIZON = 100  # A run counts as at least this long. Else a slow start would set λ far from any minimum.
@@ -93,10 +94,11 @@ class OuterIteration(NamedTuple):
     def augmented(self, states: list[DualState], is_over: Array | bool = False) -> list[DualState]:
         """The states, with the augmented Lagrangian in place of their own methods."""
         return [
-            with_shared(
-                with_rows(state, memory=None),
+            replace(
+                state,
                 method=AugmentedLagrangian(rho, jnp.asarray(is_over), max_multiplier=state.method.max_multiplier),
                 memory=None,
+                shared_memory=None,
             )
             for state, rho in zip(states, self.rho, strict=True)
         ]
@@ -185,7 +187,7 @@ def residuals(augmented: list[DualState], violations: list[PyTree]) -> Array:
 
     def residual(state: DualState, violation: PyTree) -> Array:
         seen, method = _counted(state, violation), cast(AugmentedLagrangian, state.method)
-        multiplier = indexed.take_rows(state, seen.index).rows.multiplier
+        multiplier = indexed.take_rows(state, seen.index).side_multiplier
         return norm(seen.weight * method.residual(multiplier, seen.value, state.kind == "equal_to"))
 
     return jnp.stack([residual(*pair) for pair in zip(augmented, violations, strict=True)])

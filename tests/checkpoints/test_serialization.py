@@ -120,12 +120,13 @@ def test_format_2_opens_with_every_number_that_is_still_kept():
     restored = serialization.to_state_dict(opened("format_2", "Orbax", every_kind()[0]))
     saved = serialization.msgpack_restore((SAVED / "format_2.msgpack").read_bytes())
     for name, dual in every_kind()[0]["duals"].items():
-        new, old = (tree["duals"][name][dual.kind][type(dual.method).__name__] for tree in (restored, saved))
-        del old["rows"]["window"]["magnitude"]
-        for part, field in [("rows", "multiplier"), ("rows", "bound"), ("rows", "window"), ("shared", "clock")]:
-            close(new[part][field], old[part][field], 0)
+        new, old = restored["duals"][name], saved["duals"][name][dual.kind][type(dual.method).__name__]
+        rows, shared = old["rows"], old["shared"]
+        del rows["window"]["magnitude"]
+        close((new["side_multiplier"], new["stored_bound"]), (rows["multiplier"], rows["bound"]), 0)
+        close((new["window"], new["clock"]), (rows["window"], shared["clock"]), 0)
         if name != "auto":
-            close((new["rows"]["memory"], new["shared"]["method"]), (old["rows"]["memory"], old["shared"]["method"]), 0)
+            close((new["memory"], new["method"]), (rows["memory"], shared["method"]), 0)
     close((restored["best"], restored["opt_state"]["0"]), (saved["best"], saved["opt_state"]["0"]), 0)
 
 

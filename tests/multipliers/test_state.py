@@ -138,5 +138,6 @@ def test_a_traced_integer_count_of_examples():
 
 def test_it_is_an_ordinary_pytree_of_named_arrays_with_integer_counts():
     dual = feed(alx.at_most(2.0, method=pid(1.0, 0.5)), [1.0])
-    assert optax.tree.get(dual, "multiplier") == 1.5 and optax.tree.get(dual, "integral") == 0.5
-    assert optax.tree.get(dual, "steps").dtype == jnp.int32
+    leaves = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(dual)}
+    assert leaves[".side_multiplier"] == 1.5 and leaves[".memory.integral"] == 0.5
+    assert leaves[".clock.steps"].dtype == jnp.int32

@@ -4,8 +4,7 @@ from alx import methods, rates
 from alx.checkpoints.serialization import migrate
 from alx.diagnostics.plotting import plot
 from alx.diagnostics.reporting import Report, report
-from alx.diagnostics.scalars import metrics
-from alx.diagnostics.tracking import Best, init_best, keep_best
+from alx.diagnostics.tracking import Best, init_best, keep_best, metrics
 from alx.diagnostics.verdicts import Verdict
 from alx.measurement.measurement import Measurement
 from alx.measurement.pooling import pool

@@ -1,4 +1,4 @@
-"""Reductions across replicas. Each does nothing when `axis_name` is None."""
+"""Reductions across replicas. A mean does nothing when `axis_name` is None."""
 
 from collections.abc import Hashable
 from typing import Any, TypeVar
@@ -55,18 +55,9 @@ def mean_gradient(tree: T, axis_name: AxisName) -> T:
 
 
 def total(tree: T, axis_name: AxisName) -> T:
-    """Sum small arrays over replicas, in one collective per dtype however many there are."""
-    if axis_name is None:
-        return tree
+    """The sum over the replicas. XLA joins the sums of all the leaves into one collective."""
     count(axis_name)
-    leaves, structure = jax.tree.flatten(tree)
-    summed: dict[int, Any] = {}
-    for dtype in dict.fromkeys(leaf.dtype for leaf in leaves):
-        group = {i: leaf for i, leaf in enumerate(leaves) if leaf.dtype == dtype}
-        flat = lax.psum(jnp.concatenate([leaf.ravel() for leaf in group.values()]), axis_name)
-        for i, leaf in group.items():  # Sliced, since JAX 0.7 cannot transpose a split under shard_map.
-            summed[i], flat = flat[: leaf.size].reshape(leaf.shape), flat[leaf.size :]
-    return jax.tree.unflatten(structure, [summed[i] for i in range(len(leaves))])
+    return lax.psum(tree, axis_name)
 
 
 def in_own_slot(rows: Array, axis_name: AxisName) -> Array:

@@ -44,21 +44,21 @@ def mapped(function: Callable[..., T], over: Array) -> Callable[..., T]:
     return function
 
 
-def map_alike(function: Callable[..., T], calls: dict[int, tuple[PyTree, ...]]) -> dict[int, T]:
+def map_alike(function: Callable[..., T], calls: list[Any]) -> list[T]:
     """`function(*call)` for each call. Calls of one structure and shape run in one loop, which is compiled once."""
     groups: dict[Any, list[int]] = {}
-    for key, call in calls.items():
-        leaves, structure = jax.tree.flatten(call)
-        groups.setdefault((structure, *map(jnp.shape, leaves)), []).append(key)
-    results = {keys[0]: function(*calls[keys[0]]) for keys in groups.values() if len(keys) == 1}
-    for keys in (keys for keys in groups.values() if len(keys) > 1):
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(calls[key] for key in keys))
-        results |= zip(keys, _map_and_unstack(function, stacked), strict=True)
-    return results
+    for i, call in enumerate(calls):
+        groups.setdefault((jax.tree.structure(call), *map(jnp.shape, jax.tree.leaves(call))), []).append(i)
+    results: dict[int, T] = {}
+    for members in groups.values():
+        alike = [calls[i] for i in members]
+        results |= zip(members, _map_stacked(function, alike) if alike[1:] else [function(*alike[0])], strict=True)
+    return [results[i] for i in range(len(calls))]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _map_and_unstack(function: Callable[..., T], stacked: tuple[PyTree, ...]) -> list[T]:
+def _map_stacked(function: Callable[..., T], calls: list[Any]) -> list[T]:
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *calls)
     leaves, structure = jax.tree.flatten(lax.map(lambda call: function(*call), stacked))
     return [jax.tree.unflatten(structure, member) for member in zip(*map(jnp.unstack, leaves), strict=True)]
 

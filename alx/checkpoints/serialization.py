@@ -74,12 +74,12 @@ def _restored_dual(like: DualState, saved: Saved) -> DualState:
         _refuse(f"format {saved['format']}", f"format {FORMAT}", "Upgrade alx.")
     fields = {name: field for name, field in saved.items() if name != "format"}
     if saved["format"] == 2:  # It kept the fields under the name of the kind, and then that of the method.
-        _expect("the kind", *fields, like.kind)
-        _expect("the method", *fields[like.kind], type(like.method).__name__)
-        (parts,) = fields[like.kind].values()
+        ((kind, by_method),) = fields.items()
+        ((method, parts),) = by_method.items()
+        _expect("a state of", f"{kind} with {method}", f"{like.kind} with {type(like.method).__name__}")
         _expect("bounds of shape", np.shape(parts["rows"]["bound"]), like.stored_bound.shape)
         fields = format_2.upgraded(like, parts)
-    _expect("the signature", *fields["signature"], *like.signature)
+    _expect("the signature", [*fields["signature"]], [*like.signature])
     template = _fields(like)
     _expect_same_arrays(fields, serialization.to_state_dict(template))
     restored = serialization.from_state_dict(template, fields)

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from alx.diagnostics import tuning, verdicts
-from alx.diagnostics.estimates import Numbers, quotient
-from alx.diagnostics.verdicts import BINDING, UNKNOWN, VIOLATED, Evidence
+from alx.diagnostics.verdicts import BINDING, UNKNOWN, VIOLATED, Evidence, Numbers, quotient
 from alx.multipliers.history import FIFTH, level_rate
 from alx.multipliers.state import DualState
 

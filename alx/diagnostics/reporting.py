@@ -8,7 +8,7 @@ import numpy as np
 
 from alx import _checks
 from alx._trees import PyTree, nodes
-from alx.diagnostics import estimates, findings, rule, verdicts
+from alx.diagnostics import findings, rule, verdicts
 from alx.diagnostics.projections import judge_projection, projection_findings, projection_rows
 from alx.diagnostics.verdicts import Verdict
 from alx.measurement.measurement import checked, one_class
@@ -206,7 +206,7 @@ def _judge_dual(
     names = state.names
     if given is not None:
         measured = checked(f"values[{name}]", given, state.shape)
-        estimate = estimates.of_values(f"values[{name}]", state, given, alpha)
+        estimate = verdicts.of_values(f"values[{name}]", state, given, alpha)
         evidence, names = verdicts.by_values(state, estimate, measured, tolerance), names or measured.names
     verdict = verdicts.verdict_of(state, evidence, names)
     if alpha is not None:

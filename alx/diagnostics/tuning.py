@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from alx.diagnostics.estimates import Numbers
+from alx.diagnostics.verdicts import Numbers
 from alx.methods.auto import Auto, Shared, reference, scale_and_ceiling
 from alx.methods.learned import Network
 from alx.multipliers.state import DualState

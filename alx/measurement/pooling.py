@@ -4,6 +4,7 @@ Each measurement is split into what is summed and what is concatenated. Batches 
 in one collective.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -54,6 +55,13 @@ def pool(measurements: Iterable[T]) -> T:
 
 def _pool_batches(path: tuple[Any, ...], *batches: Any) -> Measurement:
     name = f"measurements[{name_of(path)}]" if path else "measurements"
+    if all(getattr(batch, "tally", None) is not None for batch in batches):
+        # Rates are joined two at a time, so that one small compiled program serves any number of batches.
+        return functools.reduce(functools.partial(jax.jit(_joined, static_argnums=0), name), batches)
+    return _joined(name, *batches)
+
+
+def _joined(name: str, *batches: Any) -> Measurement:
     measured = [_poolable(name, batch) for batch in batches]
     if len({jax.tree.structure(m) for m in measured}) > 1:
         raise ValueError(f"The batches of {name} differ in their groups or fields. Give every batch the same names=.")
@@ -108,7 +116,7 @@ def _for_training(measured: Measurement) -> Measurement:
 def pool_replicas(
     measured: list[Measurement], extra: T, axis_name: AxisName, intervals: bool = True
 ) -> tuple[list[Measurement], T]:
-    """What one device would have measured, and the sum of `extra`, in one collective for each dtype."""
+    """What one device would have measured, and the sum of `extra`, in one collective."""
 
     def contribution(m: Measurement) -> Share:
         summed, concatenated = _share(m, intervals)

@@ -1,9 +1,8 @@
 """Dual methods: the rules that update a multiplier from the violations that were observed."""
 
 from alx.methods.ascent import lagrangian, multiplicative
-from alx.methods.augmented import phr
+from alx.methods.augmented import phr, rectified
 from alx.methods.auto import auto
-from alx.methods.classic import rectified
 from alx.methods.control import nu_pi, pid
 from alx.methods.learned import network
 from alx.methods.protocol import Feedback, Method, Reading, Samples

@@ -4,7 +4,6 @@ A reading compares the loss's gradient with a constraint's gradient. Their ratio
 must be to matter. It costs extra backward passes, so it is taken on few steps.
 """
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -153,10 +152,10 @@ def differentiate(
 
     def gradient_of(weights: Array, penalty_weight: float) -> tuple[PyTree, Array, Any]:
         """The gradient of weights · (the loss, each state's pressure) + penalty_weight · penalty."""
-        (compared, penalty), pullback, rest = forward()
+        (compared, penalty), vjp, rest = forward()
         # Adding to zeros gives each cotangent the sharding and the replica axes of its output.
         cotangent = jnp.zeros_like(compared) + scale * weights, jnp.zeros_like(penalty) + scale * penalty_weight
-        gradient = _replicas.mean_gradient(pullback(cotangent)[0], axis_name)
+        gradient = _replicas.mean_gradient(vjp(cotangent)[0], axis_name)
         if loss_scale is not None:
             gradient = jax.tree.map(lambda g: _divided(g, scale) if is_inexact(g) else g, gradient)
         return add_loss_gradient(gradient, weights[0]), penalty, rest
@@ -239,6 +238,7 @@ def read_gradients(loss_gradient: PyTree, pressure_gradient: PyTree) -> Reading:
     return Reading(geometric_mean(log_p - log_q), -ratio(alignment, weight), geometric_mean(log_q), jnp.array(True))
 
 
+@jax.jit
 def _weighted_sums(p: Array, q: Array) -> list[Array]:
     """With the weights w = √|p·q|: Σw, Σw·log|p|, Σw·log|q| and Σw·sign(p·q)."""
     p, q = (jnp.asarray(x, complex if jnp.iscomplexobj(x) else float) for x in (p, q))
@@ -291,11 +291,16 @@ def _readings_when_due(states: list[DualState], gradient_of: Callable[[Array], P
         return lax.cond(passes.pending[1:].any(), next_pass, lambda p: p._replace(pending=not_taken.taken), passes)
 
     def all_passes() -> Reading:
-        # The loop compiles one backward pass for all the states. These zeros have a gradient's types and sharding.
-        start = _Passes(due, optax.tree.zeros_like(_trees.float_leaves(gradient_of(jnp.zeros(len(due))))), not_taken)
-        return lax.while_loop(lambda passes: passes.pending.any(), in_branch, start).readings
+        # These zeros have a gradient's types and sharding.
+        passes = _Passes(due, optax.tree.zeros_like(_trees.float_leaves(gradient_of(jnp.zeros(len(due))))), not_taken)
+        if _checks.is_traced(due):  # The loop compiles one backward pass for all the states.
+            return lax.while_loop(lambda passes: passes.pending.any(), in_branch, passes).readings
+        while passes.pending.any():  # Outside jit, JAX's loop would be compiled again at every call.
+            passes = next_pass(passes)
+        return passes.readings
 
-    # Outside jit the loop runs in Python, because it would otherwise be compiled again at every call.
-    with contextlib.nullcontext() if _checks.is_traced(due) else jax.disable_jit():
+    if _checks.is_traced(due):
         readings = lax.cond(due[0], all_passes, lambda: not_taken)
+    else:
+        readings = all_passes() if due[0] else not_taken
     return [Reading(*(field[i] for field in readings)) if wanted else None for i, wanted in enumerate(reads, 1)]

@@ -1,6 +1,5 @@
 """`observe`: check the violations, pool them over replicas, add them to the window, and update λ when it closes."""
 
-import functools
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -21,7 +20,7 @@ from alx.multipliers.history import worst_recent_violation
 from alx.multipliers.penalty import checked_for, over_samples
 from alx.multipliers.sides import excess_over, least_side, value_of
 from alx.multipliers.state import DualState, on_schedule, pair_up
-from alx.multipliers.window import Cadence, Sum, batch_examples, cadence_of
+from alx.multipliers.window import Sum, batch_examples, cadence_of
 
 Duals = TypeVar("Duals")
 
@@ -109,24 +108,15 @@ def observe_batch(
     if batch.loss is not None:
         batch = batch._replace(loss=batch.loss / _replicas.count(axis_name))
 
-    @functools.cache
-    def cadence(own: int) -> Cadence:
-        examples = max(own, fallback_cadence) if update_examples is None else update_examples
-        return cadence_of(examples, world_size, axis_name)
-
-    results, calls = {}, {}
-    for i, ((_, dual, v), reading) in enumerate(zip(entries, readings, strict=True)):
-        observed = None if v is None else pooled.pop(0)
-        call = dual, observed, reading, batch, cadence(dual.method.update_examples), use_batch
-        if (
-            observed is not None and observed.index is not None
-        ):  # `map_alike` stacks states, which would copy every row.
-            results[i] = _observe(*call)
-        else:
-            calls[i] = call
-    results |= map_alike(_observe, calls)
-    states, updated = ([results[i][part] for i in range(len(entries))] for part in (0, 1))
-    return structure.unflatten(states), structure.unflatten(updated)
+    calls = []
+    for (_, dual, v), reading in zip(entries, readings, strict=True):
+        examples = max(dual.method.update_examples, fallback_cadence) if update_examples is None else update_examples
+        cadence = cadence_of(examples, world_size, axis_name)
+        calls.append((dual, None if v is None else pooled.pop(0), reading, batch, cadence, use_batch))
+    # `map_alike` stacks the states, which would copy every row of one that is indexed.
+    is_indexed = any(measured.index is not None for measured in given)
+    results = [_observe(*call) for call in calls] if is_indexed else map_alike(_observe, calls)
+    return structure.unflatten(new for new, _ in results), structure.unflatten(updated for _, updated in results)
 
 
 @jax.jit
@@ -135,7 +125,7 @@ def _observe(
     observed: Measurement | None,
     reading: Reading | None,
     batch: Batch,
-    cadence: Cadence,
+    cadence: Sum,
     use_batch: Array,
 ) -> tuple[DualState, Array]:
     """`observe` for one state, whose violation has been checked and pooled."""
@@ -153,7 +143,7 @@ def _observe(
         state = replace(state, shared_memory=select(use_batch, learned.shared_memory, state.shared_memory))
 
     # An entry is present if it has a weight, usable if it is also finite, and skipped if it is present but not usable.
-    is_valid = cadence.is_valid & (batch.examples.high + batch.examples.low > 0)
+    is_valid = ~jnp.isnan(cadence.high) & (batch.examples.high + batch.examples.low > 0)
     present = use_batch & (pooling.weights_of(observed) > 0)
     usable = present & is_valid & jnp.isfinite(observed.value)
     if observed.index is not None:
@@ -163,8 +153,7 @@ def _observe(
     before = state.clock
     clock = select(use_batch & is_valid & (usable.any() | ~skipped.any()), before.add_examples(batch.examples), before)
     clock = select(usable.any(), clock.add_step(batch.loss), clock).add_skipped(skipped)
-    is_full = cadence.is_on & cadence.is_valid & clock.examples.reaches(cadence.examples)
-    closes = (clock.examples.high > 0) & (is_full | (batch.force != 0))
+    closes = (clock.examples.high > 0) & (clock.examples.reaches(cadence) | (batch.force != 0))
     state = replace(state, clock=clock)
 
     if observed.index is None:

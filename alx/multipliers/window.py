@@ -148,54 +148,32 @@ class Clock(NamedTuple):
         return self._replace(examples=empty.examples, losses=empty.losses, updates=plus(self.updates, 1))
 
 
-class Cadence(NamedTuple):
-    """When a window closes.
+def cadence_of(update_examples: ArrayLike, world_size: ArrayLike, axis_name: AxisName) -> Sum:
+    """How many examples each process must count before a window closes: ⌈update_examples / world_size⌉.
 
-    Attributes:
-        is_on: False if windows close only when `observe` is given `force`.
-        examples: The number of examples that this process must count before a window closes.
-        is_valid: False if a setting would have been refused, had it not been traced.
+    It is infinite if the cadence is off. It is NaN if a setting would have been refused, had it not been traced.
     """
-
-    is_on: Array
-    examples: Sum
-    is_valid: Array
-
-
-def cadence_of(update_examples: ArrayLike, world_size: ArrayLike, axis_name: AxisName) -> Cadence:
-    """Each of `world_size` processes counts its own examples, so each needs ⌈update_examples / world_size⌉."""
-    limit, valid = _count("update_examples", update_examples)
-    world, world_is_finite = _count("world_size", world_size)
-    valid &= world_is_finite
-    valid &= _checks.require((limit <= 0) | (world > 0), "world_size", world_size, "above 0 with a cadence")
+    limit, world = _count("update_examples", update_examples), _count("world_size", world_size)
+    is_valid = _checks.require((limit <= 0) | (world > 0), "world_size", world_size, "above 0 with a cadence")
     if axis_name is not None:
         expected = "1 with axis_name, which already sums num_examples over replicas"
-        valid &= _checks.require(world == 1, "world_size", world_size, expected)
-    if _checks.is_traced((limit, world)):
-        # Whole numbers stay integers, because float32 could not hold them exactly.
-        limit, world = (x if _checks.is_traced(x) else int(x) for x in (limit, world))
-        world = jnp.where(world > 0, world, 1)
-        with jax.numpy_dtype_promotion("standard"):
-            limit, world = (jnp.asarray(x, jnp.result_type(limit, world)) for x in (limit, world))
-    elif world <= 0:
-        world = 1
-    return Cadence(jnp.asarray(limit > 0), Sum.of_count(-(-limit // world)), jnp.asarray(valid))
+        is_valid &= _checks.require(world == 1, "world_size", world_size, expected)
+    with jax.numpy_dtype_promotion("standard"):
+        each = Sum.of_count(-(-limit // world.clip(min=1)))
+    return each._replace(high=_checks.poison(is_valid, jnp.where(limit <= 0, jnp.inf, each.high)))
 
 
 def batch_examples(num_examples: ArrayLike) -> Sum:
     """The number of examples behind an observation. It is NaN if `num_examples` is traced and not finite."""
-    count, _ = _count("num_examples", num_examples)
+    count = _count("num_examples", num_examples)
     _checks.require(count > 0, "num_examples", num_examples, "above 0 when a violation is given")
     return Sum.of_count(count)
 
 
-def _count(name: str, value: ArrayLike) -> tuple[Any, Any]:
-    """A scalar in a type that is wide enough for `Sum.of_count`, and whether it is finite."""
+def _count(name: str, value: ArrayLike) -> Any:
+    """A scalar in a type that is wide enough for `Sum.of_count`. A large integer would be rounded in float32."""
     count = _checks.scalar(name, value)
-    if not _checks.is_traced(count):
-        count = count.astype(np.float64)
-    elif count.dtype.itemsize < 4:
-        count = count.astype(_checks.default_float())
-    if jnp.issubdtype(count.dtype, jnp.integer):
-        return count, np.True_
-    return count, _checks.require(abs(count) < np.inf, name, value, "finite")
+    if _checks.is_traced(count):
+        return count if count.dtype.itemsize >= 4 else count.astype(float)
+    _checks.require(abs(count) < np.inf, name, value, "finite")
+    return count.astype(np.int64 if count == count.round() else np.float64)

@@ -33,15 +33,18 @@ References:
 
 from alx.rates.classification import (
     churn,
+    demographic_parity,
+    equal_opportunity,
+    equalized_odds,
     error_rate,
     false_positive_rate,
+    gaps,
     positive_rate,
     precision,
     recall,
     true_positive_rate,
 )
-from alx.rates.fairness import demographic_parity, equal_opportunity, equalized_odds, gaps
-from alx.rates.rows import Categorical, categorical
+from alx.rates.means import Categorical, categorical
 
 __all__ = [
     "Categorical",

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from alx import _models, _trees, _wrappers
 from alx._trees import PyTree, nodes
-from alx.diagnostics.scalars import metrics
+from alx.diagnostics.tracking import metrics
 from alx.measurement.measurement import checked
 from alx.multipliers.gradients import value_and_grad
 from alx.multipliers.penalty import differentiable

@@ -101,7 +101,6 @@ def test_collectives_do_not_grow_with_the_constraints(count):
             out_specs=jax.P(),
         )
         lowered = jax.jit(call).lower(duals, jnp.ones(4))
-        assert lowered.as_text().count("stablehlo.all_reduce") == 2
         assert len(
             re.findall(r" (all-reduce|all-gather|all-to-all|collective-permute)[-\w]*\(", optimised(lowered).as_text())
         ) in (1, 2)

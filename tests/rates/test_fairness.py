@@ -7,7 +7,7 @@ from fairlearn import metrics, reductions
 
 import alx
 from alx import rates
-from tests.helpers import MODES, close, on_replicas
+from tests.helpers import MODES, close, mesh, on_replicas
 
 random = np.random.default_rng(0)
 LOGITS, LABELS, GROUPS = random.normal(size=200), random.integers(2, size=200), random.integers(3, size=200)
@@ -153,7 +153,8 @@ def test_rates_share_one_collective():
         values = every_kind(1.0, batch)[:2]
         return alx.penalty([alx.at_most(0, shape=v.value.shape) for v in values], values, axis_name="batch")[0]
 
-    assert str(jax.make_jaxpr(term, axis_env=[("batch", 4)])(BY_GROUP)).count("psum") == 1
+    sharded = jax.jit(jax.shard_map(term, mesh=mesh(), in_specs=jax.P("batch"), out_specs=jax.P()))
+    assert sharded.lower(BY_GROUP).compile().as_text().count(" all-reduce(") == 1
 
 
 @pytest.mark.parametrize(

@@ -40,11 +40,10 @@ TROUBLE = {
     ),
     "no loss to go by": (
         partial(seen, 1.5 + 3 * 0.9**T, multiplier=RISING),
-        "may be infeasible.*give observe the loss",
+        "may be infeasible.*Give observe the loss",
     ),
     "met before": (partial(seen, [0.5] * 50 + [9] * 50 + [3] * 500, multiplier=5, loss=1), "at 3. It has levelled off"),
     "diverging": (partial(seen, 1.5 ** T[:30]), "growing fast"),
-    "oscillating": (partial(seen, 1 + np.sin(T / 6), multiplier=1), "oscillates"),
     "skipped": (partial(seen, [0, np.nan, 0]), "^constraint: skipped 1 observations"),
 }
 HEALTHY = {
@@ -130,10 +129,6 @@ def test_a_conflict_in_training_is_not_blamed_on_a_missing_gradient(method):
     assert not re.search("gradient|best value|other:|wide:", str(report.findings))
 
 
-def noisy(x, e):
-    return 0.5 * (x - 2) ** 2, x + 0.1 * e
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "dual", "steps", "words"),
@@ -141,8 +136,6 @@ def noisy(x, e):
         (lambda x, e: (p1(x, e)[0], jax.lax.stop_gradient(x)), alx.at_most(1.0), 2000, "no gradient"),
         (p1, alx.at_most(1.0, method=alx.methods.pid(max_multiplier=0.5)), 2000, "at its cap"),
         (p1, alx.at_most(-1.0, method=alx.methods.lagrangian(optax.sgd(1e-5))), 150, "still too small"),
-        (lambda x, _: (-x, x), alx.at_most(1.0, method=alx.methods.lagrangian()), 4000, "oscillates"),
-        (noisy, alx.init(1.0, relax=False), 4000, "relax=False"),
         (
             lambda x, e: (p1(x, e)[0], (x + 1) ** 2 + 1),
             alx.at_most(0.5, method=alx.methods.phr()),

@@ -1,6 +1,7 @@
 """Training under constraints with JAX and Optax."""
 
 from alx import methods, rates
+from alx._wrappers import ConstrainedState
 from alx.checkpoints.serialization import migrate
 from alx.diagnostics.plotting import plot
 from alx.diagnostics.reporting import Report, report
@@ -15,13 +16,12 @@ from alx.multipliers.penalty import penalty, pressure
 from alx.multipliers.state import DualState
 from alx.multipliers.update import observe
 from alx.projection.layer import Outcome, project
-from alx.projection.state import ProjectionState
-from alx.projection.transformations import project_gradient, projected
+from alx.projection.transformations import ProjectionState, project_gradient, projected
 from alx.rates.means import mean
 from alx.training.finish import finish
 from alx.training.fit import Fit, fit
 from alx.training.frontier import Frontier, frontier
-from alx.wrappers.constrained import ConstrainedState, constrained
+from alx.wrappers.constrained import constrained
 
 __all__ = [
     "Best",

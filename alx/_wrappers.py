@@ -1,18 +1,28 @@
 """What the Optax wrappers `constrained` and `projected` share."""
 
-import abc
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import optax
+from jax import Array
 
 from alx._trees import PyTree, nodes
 
 LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
 
 
-class AddsGradient(abc.ABC):  # noqa: B024
-    """Marks the state of a wrapper that adds to the gradient, and so has to run before any projection of it."""
+class ConstrainedState(NamedTuple):
+    """The state of `constrained`.
+
+    Attributes:
+        duals: The dual states, in the structure given.
+        skipped: Steps skipped because a constraint or a gradient was not finite.
+        inner_state: The inner optimizer's state. With a line search, that is at `inner_state.inner_state`,
+            beside the outer iteration in progress, `inner_state.round`.
+    """
+
+    duals: PyTree
+    skipped: Array
+    inner_state: optax.OptState
 
 
 def inner_optimizer(
@@ -26,15 +36,12 @@ def inner_optimizer(
     return optax.with_extra_args_support(optimizer)
 
 
-def refuse(state: optax.OptState, reasons: dict[type | tuple[type, ...], str], wrapper: str) -> None:
-    """Raise if `state` holds one of the types in `reasons`, or one that no wrapper can take."""
-    private = (
-        "is differentially private, and takes a gradient for each example. Aggregate first: "
-        f"optax.chain(optax.contrib.differentially_private_aggregate(...), alx.{wrapper}(optax.sgd(...), ...))."
-    )
-    for kind, reason in (reasons | {optax.contrib.DifferentiallyPrivateAggregateState: private}).items():
-        if nodes(state, kind):
-            raise ValueError(f"optimizer {reason}")
+def refuse_private(state: optax.OptState, wrapper: str) -> None:
+    if nodes(state, optax.contrib.DifferentiallyPrivateAggregateState):
+        raise ValueError(
+            "optimizer is differentially private, and takes a gradient for each example. Aggregate first: "
+            f"optax.chain(optax.contrib.differentially_private_aggregate(...), alx.{wrapper}(optax.sgd(...), ...))."
+        )
 
 
 def check_function(name: str, function: object) -> None:
@@ -53,11 +60,3 @@ def constraint_args(params: PyTree, extra_args: dict[str, Any]) -> tuple[PyTree,
             "For one argument write constraint_args=(batch,)."
         )
     return tuple(args)
-
-
-def call(function: Callable[..., PyTree], params: PyTree, args: tuple[PyTree, ...]) -> PyTree:
-    try:
-        return function(params, *args)
-    except TypeError as error:
-        error.add_note(f"The constraint was called with params and the {len(args)} constraint_args given to update.")
-        raise

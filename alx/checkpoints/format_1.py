@@ -12,8 +12,8 @@ from alx.checkpoints.format_2 import Saved, saved_method
 from alx.methods.auto import Auto
 from alx.multipliers.sides import least_side, side_multipliers, value_of
 from alx.multipliers.state import DualState
-from alx.projection.state import ProjectionState
-from alx.wrappers.line_search import SearchState
+from alx.projection.transformations import ProjectionState
+from alx.wrappers.constrained import SearchState
 
 # A dual state's `ledger` and `clock` were each one array, with these fields along the last axis.
 LEDGER = (
@@ -115,8 +115,6 @@ def upgraded_wrapper(like: ProjectionState | SearchState, saved: Saved) -> Saved
     status = np.where(saved["unmet"] > 0, 2, np.asarray(saved["binding"], np.int32))
     table = like.roster
     return saved | {
-        "kinked": jnp.zeros_like(like.kinked),
-        "force": jnp.zeros_like(like.force),
         "roster": {
             "text": table.text if isinstance(table.text, jax.Array) else jnp.zeros_like(table.text),
             "residuals": jnp.full_like(table.residuals, saved["residual"][..., None]),

@@ -1,7 +1,7 @@
 """Format 2, of alx 0.2: its layout, and its upgrade to format 3.
 
 Flax saved each field of a dual state by name. Orbax saved a few packed arrays, in which the fields of one dtype were
-joined along the last axis. The states of the wrappers were as they are now.
+joined along the last axis. A projection's state had two more fields, `kinked` and `force`, which are dropped.
 """
 
 import functools
@@ -24,6 +24,7 @@ from alx.multipliers.history import History, Summary
 from alx.multipliers.sides import present_bound, scheduled_bounds, violation_of
 from alx.multipliers.state import DualState, checked_method
 from alx.multipliers.window import Window
+from alx.projection.transformations import ProjectionState
 
 Saved = dict[str, Any]
 
@@ -94,7 +95,10 @@ def template(like: PyTree) -> PyTree:
             parts.setdefault(name, []).append(np.zeros((*leading, width), float if is_split else field.dtype))
         return {"packed": {name: jnp.asarray(np.concatenate(group, -1)) for name, group in parts.items()}}
 
-    return edit_nodes(like, DualState, packed)
+    def with_dropped(state: ProjectionState) -> Saved:
+        return template(vars(state) | {"kinked": state.steps, "force": state.residual})
+
+    return edit_nodes(edit_nodes(like, ProjectionState, with_dropped), DualState, packed)
 
 
 def by_name(like: PyTree, restored: PyTree) -> Saved:
@@ -112,12 +116,13 @@ def by_name(like: PyTree, restored: PyTree) -> Saved:
         rows, shared = jax.tree.unflatten(jax.tree.structure(_layout(state)), fields)
         return {"format": 2, state.kind: {type(state.method).__name__: {"rows": rows, "shared": shared}}}
 
-    def is_dual(node: Any) -> bool:
-        return isinstance(node, DualState)
+    def is_state(node: Any) -> bool:
+        return isinstance(node, DualState | ProjectionState)
 
-    return serialization.to_state_dict(
-        jax.tree.map(lambda node, old: unpacked(node, old) if is_dual(node) else old, like, restored, is_leaf=is_dual)
-    )
+    def named(node: Any, old: Any) -> Any:
+        return unpacked(node, old) if isinstance(node, DualState) else old
+
+    return serialization.to_state_dict(jax.tree.map(named, like, restored, is_leaf=is_state))
 
 
 def upgraded(like: DualState, parts: Saved) -> Saved:

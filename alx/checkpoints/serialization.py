@@ -17,8 +17,8 @@ from alx._trees import name_of
 from alx.checkpoints import format_1, format_2
 from alx.checkpoints.format_2 import Saved
 from alx.multipliers.state import DualState
-from alx.projection.state import ProjectionState
-from alx.wrappers.line_search import SearchState
+from alx.projection.transformations import ProjectionState
+from alx.wrappers.constrained import SearchState
 
 FORMAT = 3
 STATES = (DualState, ProjectionState, SearchState)

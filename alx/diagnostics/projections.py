@@ -7,13 +7,13 @@ from jax.typing import ArrayLike
 
 from alx.diagnostics.findings import skipped_steps
 from alx.diagnostics.verdicts import Verdict
-from alx.projection.state import ProjectionState, StatusRow
+from alx.projection.transformations import SLACK, VIOLATED, ProjectionState, Row
 
 
-def projection_rows(states: Mapping[str, object]) -> dict[str, StatusRow]:
+def projection_rows(states: Mapping[str, object]) -> dict[str, Row]:
     """The row of each named constraint of each projection, under the projection's own name."""
     tables = {name: state.roster for name, state in states.items() if isinstance(state, ProjectionState)}
-    return {f"{name}/{e.name}" if e.name else name: e for name, table in tables.items() for e in table.entries()}
+    return {f"{name}/{key}" if key else name: row for name, table in tables.items() for key, row in table.entries()}
 
 
 def judge_projection(
@@ -21,37 +21,26 @@ def judge_projection(
 ) -> dict[str, Verdict]:
     """A verdict for each named constraint. One with no tolerance of its own has the projection's."""
     doubts = {
-        "It has taken no step.": not np.any(state.steps),
-        "Most steps were skipped.": np.max(state.skipped) > np.max(state.steps),
-        # The residual is that of where the step should have ended.
-        "The steps are changed after it.": is_altered(state),
+        "It has taken no step.": state.steps == 0,
+        "Most steps were skipped.": state.skipped > state.steps,
+        "The steps are changed after it.": is_altered(state),  # The residual is that of where they should have ended.
     }
-    doubt = next((doubt for doubt, applies in doubts.items() if applies), None)
+    doubt = next((f"{doubt} Call the constraint on the parameters." for doubt, holds in doubts.items() if holds), None)
 
-    def verdict(entry: StatusRow, tolerance: ArrayLike | None) -> Verdict:
+    def verdict(tolerance: ArrayLike | None, bound: str, residual: float, status: int) -> Verdict:
         if doubt:
-            return Verdict(
-                "unknown", np.nan, np.nan, entry.bound, reason=f"{doubt} Call the constraint on the parameters."
-            )
-        status = entry.status
-        if tolerance is not None:
-            status = (
-                "violated" if np.greater(entry.residual, tolerance) else "slack" if status == "slack" else "binding"
-            )
-        return Verdict(status, entry.residual, 0.0, entry.bound)
+            return Verdict("unknown", np.nan, np.nan, bound, reason=doubt)
+        if status == VIOLATED if tolerance is None else np.greater(residual, tolerance):
+            return Verdict("violated", residual, 0.0, bound)
+        return Verdict("slack" if status == SLACK else "binding", residual, 0.0, bound)
 
     rows = projection_rows({name: state})
-    return {row: verdict(e, tolerances[name if tolerances[row] is None else row]) for row, e in rows.items()}
+    return {key: verdict(tolerances[name if tolerances[key] is None else key], *row) for key, row in rows.items()}
 
 
 def is_altered(state: ProjectionState) -> bool:
     """Whether the parameters often fail to follow the updates. A rare reset is the user's own business."""
-    return int(np.max(state.altered)) >= max(3, 0.05 * int(np.max(state.steps)))
-
-
-def is_kinked(state: ProjectionState) -> bool:
-    """Whether the run stays at a kink. Crossing one on the way does no harm."""
-    return int(np.max(state.kinked)) >= max(10, 0.05 * int(np.max(state.steps)))
+    return int(state.altered) >= max(3, 0.05 * int(state.steps))
 
 
 def projection_findings(state: ProjectionState, verdicts: dict[str, Verdict]) -> Iterator[str]:
@@ -61,18 +50,10 @@ def projection_findings(state: ProjectionState, verdicts: dict[str, Verdict]) ->
             "the parameters do not end where the projection sends them, so something changes the update afterwards. "
             "Put the learning rate, and everything else, inside projected's optimizer."
         )
-    if count := np.max(state.unconverged):
+    if count := int(state.unconverged):
         yield f"the solve did not converge on {count} steps. Raise max_iterations, or drop near-duplicate constraints."
-    if is_kinked(state):
-        yield (
-            f"the constraint bent sharply within {np.max(state.kinked)} steps, as at a kink of abs, max, or an L1 or "
-            "spectral norm, and there the run stops short of its optimum. For an L1 ball, use "
-            "optax.projections.projection_l1_ball after each step; for a spectral norm, clip the singular values; "
-            "for max or abs, return each piece as an inequality; or use a multiplier. If the constraint is smooth, "
-            "lower the learning rate."
-        )
-    if any(verdict.status == "violated" for verdict in verdicts.values()) and (count := np.max(state.unmet)) >= 5:
+    if any(verdict.status == "violated" for verdict in verdicts.values()) and (count := int(state.unmet)) >= 5:
         remedy = "The constraints may be contradictory, or have no gradient here: check that they can all be met."
-        if not np.any(state.fingerprint):
+        if state.fingerprint == 0:
             remedy = "project_gradient never corrects the residual: use projected."
         yield f"not met for the last {count} steps. {remedy}"

@@ -8,12 +8,12 @@ import numpy as np
 
 from alx import _checks
 from alx._trees import PyTree, nodes
+from alx._wrappers import ConstrainedState
 from alx.diagnostics import findings, rule, verdicts
 from alx.diagnostics.projections import judge_projection, projection_findings, projection_rows
 from alx.diagnostics.verdicts import Verdict
 from alx.measurement.measurement import checked, one_class
 from alx.multipliers.state import DualState, pair_up
-from alx.wrappers.constrained import ConstrainedState
 
 Tolerance = float | dict[str, float] | None
 

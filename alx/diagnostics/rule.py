@@ -11,13 +11,13 @@ from jax import Array
 
 from alx import _checks
 from alx._trees import PyTree, name_of, nodes
+from alx._wrappers import ConstrainedState
 from alx.measurement.measurement import checked
 from alx.measurement.pooling import weights_of
 from alx.multipliers.indexed import in_range, mean_over_repeats
 from alx.multipliers.sides import excess_over
 from alx.multipliers.state import DualState
-from alx.projection.state import ProjectionState
-from alx.wrappers.constrained import ConstrainedState
+from alx.projection.transformations import ProjectionState
 
 State = DualState | ConstrainedState | ProjectionState
 

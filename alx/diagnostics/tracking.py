@@ -9,11 +9,11 @@ from jax.typing import ArrayLike
 
 from alx import _checks, _trees
 from alx._trees import PyTree, mapped
+from alx._wrappers import ConstrainedState
 from alx.diagnostics.rule import excess_of, named_states, tolerance_of, values_of
 from alx.measurement.measurement import from_probabilities
 from alx.multipliers.sides import least_side
 from alx.multipliers.state import DualState, pair_up
-from alx.wrappers.constrained import ConstrainedState
 
 
 def metrics(duals_or_opt_state: PyTree) -> dict[str, Array]:

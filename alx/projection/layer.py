@@ -1,20 +1,43 @@
-"""`project`, and its derivative."""
+"""`project`: the nearest point p to x that meets the constraints, by sequential quadratic programming.
+
+At the answer, p − x + Jᵀλ = 0 and c = 0 on the rows that bind, λ ≥ 0 on inequalities, and the Hessian
+H = I + Σ λᵢ∇²cᵢ is positive along the binding rows. A point counts as converged only once all of that is checked.
+
+References:
+    Nocedal and Wright, Numerical Optimization, 2nd edition, 2006, chapter 18.
+"""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from alx import _wrappers
-from alx._trees import PyTree
-from alx.projection import norms, sqp
-from alx.projection.linear_algebra import Vector, where
-from alx.projection.problem import ConstraintFn, Mask, Problem, movable_of_kind, problem_at, solving, trace
+from alx._numerics import ratio
+from alx._trees import PyTree, all_finite, select
+from alx.projection import norms
+from alx.projection.linear_algebra import Operator, Vector, each, noise, projected_cg, solving, where
+from alx.projection.linearization import FAR, Affine, Linearization, Solution, linearize
+from alx.projection.problem import ConstraintFn, Mask, Problem, movable_of_kind, problem_at
 
-Saved = tuple[sqp.Found, list[Array]]  # The answer and the constraints' constants.
+MAX_OUTER_ITERATIONS = 200
+PATIENCE = 20  # It gives up after this many steps in a row that are negligible, yet do not pass the checks.
+SHARP_ITERATIONS = 16  # After this many, norms are smoothed in proportion to ‖p − x‖ as well as to ‖p‖.
+TRUST = 0.3  # The longest step along the constraints, as a share of ‖p − x‖. Longer ones jump to other minima.
+REFINEMENT = 8  # By this factor each pass over affine constraints is more precise than the last.
+
+
+class Found(NamedTuple):
+    point: Vector
+    multipliers: Vector  # λ, for the rows in their own units.
+    binding: Vector
+    reach: Array  # See `norms.smoothed`.
+    converged: Array
+
+
+Saved = tuple[Found, list[Array]]  # The answer, and the arrays that the constraints close over.
 
 
 class Outcome(NamedTuple):
@@ -59,18 +82,21 @@ def project(
     """
     args = _wrappers.constraint_args(x, {"constraint_args": constraint_args})
     with jax.default_matmul_precision("highest"):
-        problem = problem_at(x, movable_of_kind(mask, x, jnp.number), equality, inequality, args, None)
-        program = trace(problem.evaluate, problem.point)
+        problem = problem_at(x, movable_of_kind(mask, x, jnp.number), equality, inequality, args, None).joined()
+        traced = jax.make_jaxpr(problem.evaluate)(problem.point)  # `jax.closure_convert` would miss traced integers.
         affine = problem.is_affine()
 
     def given(start: Vector, constants: list[Array]) -> Problem:
-        return dataclasses.replace(problem, point=start, evaluate=functools.partial(program.run, constants))
+        evaluate = lambda point: Vector(jax.core.eval_jaxpr(traced.jaxpr, constants, *point.parts))  # noqa: E731
+        return dataclasses.replace(problem, point=start, evaluate=evaluate)
 
     def forward(start: Vector, constants: list[Array]) -> tuple[tuple[Vector, Outcome], Saved]:
         with solving((start, constants)):
-            found = (sqp.nearest_on_affine if affine else sqp.nearest_on_curved)(given(start, constants))
-            residual = _worst_violation(given(found.point, constants))
-        return (found.point, Outcome(residual, found.converged)), (found, constants)
+            found = (_nearest_on_affine if affine else _nearest_on_curved)(given(start, constants))
+            there = given(found.point, constants)
+            residuals = there.evaluate(there.moved(start.zeros()))
+        worst = abs(where((residuals < 0) & problem.is_inequality, 0, residuals)).max()
+        return (found.point, Outcome(worst, found.converged)), (found, constants)
 
     def backward(saved: Saved, cotangents: tuple[Vector, Outcome]) -> tuple[Vector, list[Array]]:
         found, constants = saved
@@ -79,17 +105,228 @@ def project(
 
             def conditions(constants: list[Array]) -> tuple[Vector, Vector]:
                 varied = norms.smoothed(given(found.point, constants), found.point, found.reach)
-                return sqp.normal_force(varied, found.multipliers, there.point), varied.evaluate(there.point)
+                return _normal_force(varied, found.multipliers, there.point), varied.evaluate(there.point)
 
-            along, across = sqp.adjoint(there, found, cotangents[0], affine)
+            along, across = _adjoint(there, found, cotangents[0], affine)
             return along, jax.vjp(conditions, constants)[1]((-along, -across))[0]
 
     solve = jax.custom_vjp(lambda start, constants: forward(start, constants)[0])
     solve.defvjp(forward, backward)
-    point, outcome = solve(problem.point, list(program.jaxpr.consts))
-    return problem.put(x, point), jax.lax.stop_gradient(outcome)
+    point, outcome = solve(problem.point, list(traced.consts))
+    return problem.put(x, point), lax.stop_gradient(outcome)
 
 
-def _worst_violation(problem: Problem) -> Array:
-    residuals = problem.evaluate(problem.moved(problem.point.zeros()))
-    return abs(where((residuals < 0) & Vector(problem.is_inequality), 0, residuals)).max()
+def _unsolved(problem: Problem) -> Found:
+    rows = problem.evaluate(problem.point).zeros()
+    return Found(problem.point, rows, rows > 0, rows.sum(), rows.sum() > 0)
+
+
+def _nearest_on_affine(problem: Problem) -> Found:
+    """One quadratic program gives the answer, but with an error in proportion to ‖p − x‖.
+
+    Every point between x and the answer has the same projection. So each further pass projects a much nearer one.
+    """
+    linear, start = linearize(problem, affine=True), problem.point
+
+    def refine(last: tuple[Found, Array, Array]) -> tuple[Found, Array, Array]:
+        found, share, _ = last
+        target, floor = (start - found.point) * share, start.eps * found.point.norm() / 16
+        offset = linear.distances(problem.evaluate(found.point))
+        guess = each(ratio, found.multipliers, linear.inverse_norms) * share
+        solution, binding = linear.nearest(target, offset, guess=guess, floor=floor)
+        step = target + solution.change
+        point, size = found.point + step, target.norm() + step.norm()
+        solved = solution.converged & (solution.residual.norm() <= linear.precision * size + 64 * floor)
+        # The first pass knows the multipliers best. Those of a later one are smaller, beside the same rounding.
+        first = Found(point, solution.multipliers * linear.inverse_norms, binding, found.reach, solved)
+        found = select(share == 1, first, found._replace(point=point, converged=found.converged & solved))
+        return found, share / REFINEMENT, (size > point.norm() / 16) & (share > start.eps**0.7)
+
+    blank = _unsolved(problem)
+    found = lax.while_loop(lambda last: last[-1], refine, (blank, blank.reach + 1, linear.finite))[0]
+    rounding = start.eps * (found.point.norm() + start.eps**0.5 * (start - found.point).norm())
+    unmet = linear.unmet(problem.evaluate(found.point), rounding, found.point)
+    return found._replace(converged=found.converged & ~unmet.any())
+
+
+def _normal_force(problem: Problem, multipliers: Vector, point: Vector) -> Vector:
+    """Jᵀλ at `point`."""
+    return jax.vjp(problem.evaluate, point)[1](multipliers)[0]
+
+
+def _hessian(problem: Problem, multipliers: Vector) -> Operator:
+    """The product with H. It needs reverse mode only."""
+    second_derivative = jax.vjp(lambda point: _normal_force(problem, multipliers, point), problem.point)[1]
+    return lambda vector: vector + second_derivative(vector)[0]
+
+
+def _decompose(active: Linearization, vector: Vector) -> tuple[Vector, Solution]:
+    """The part of `vector` that is tangent to the rows, and the solve whose multipliers make up the rest."""
+    solution = active.solve(vector, active.residuals.zeros())
+    return vector + solution.change, solution
+
+
+class OuterIterate(NamedTuple):
+    found: Found
+    relaxation: list[Array]  # See `norms.smoothed`.
+    stiffness: Array  # The size of H along the last step.
+    price: Array  # Of a violation, in the line search.
+    share: Array  # Of the last step, that the line search took.
+    stationary: Array  # How many steps in a row found the point stationary.
+    waited: Array  # How many steps in a row were negligible.
+    number: Array
+
+
+class ActiveSet(NamedTuple):
+    """The rows that bind at a point p, and the multipliers with which they best explain x − p."""
+
+    binding: Vector
+    linear: Linearization  # Of those rows alone.
+    multipliers: Vector  # λ, with no negative one on an inequality.
+    weight: Array  # The norm of the multipliers of the unit rows.
+    tangent: Vector  # The part of x − p that the rows do not explain.
+    is_valid: Array  # Whether the solves converged, and no multiplier had the wrong sign.
+
+
+def _nearest_on_curved(problem: Problem) -> Found:
+    """Each iteration picks the binding rows, takes Newton's step on them with a line search, and checks the point."""
+    start = problem.point
+
+    def advance(last: OuterIterate) -> OuterIterate:
+        point, back = last.found.point, start - last.found.point
+        # An apex at the origin has no size but the distance from x. A ball is solved before that could blunt it.
+        reach = point.norm() + jnp.where(last.number < SHARP_ITERATIONS, 0, back.norm() / 8)
+        here = norms.smoothed(problem, point, reach, last.relaxation).differentiable()
+        linear, rounding = linearize(here), here.resolution() + start.eps * back.norm()
+        # Under a greater stiffness, rounding in the residuals would outweigh the multipliers in choosing the rows.
+        stiffness = jnp.clip(last.stiffness, start.eps**0.5, 1 + ratio(1e-4 * back.norm(), here.resolution()))
+        active = _active_set(linear, back, last.found.multipliers, stiffness)
+        hessian = _hessian(here, active.multipliers)
+
+        # With norms, a step with no relaxation must confirm that the point is stationary before it is probed.
+        probing = last.stationary > min(len(last.relaxation), 1)
+        normal, along, solved = _newton_step(active, hessian, back, probing, is_stuck=last.share < 1 / 64)
+        step = normal + along
+        # The price makes the step a descent direction. It may only fall slowly, or steps could undo each other.
+        violation = linear.violated(linear.distances(linear.residuals)).norm() + here.resolution()
+        needed = ratio(normal.dot(normal) / 2 - step.dot(back), violation)
+        price = jnp.maximum(2 * jnp.maximum(active.weight + back.norm(), needed), 0.98 * last.price)
+        share, move = _line_search(here, linear, active.linear, back, step, price)
+        moved, negligible = point + move, step.norm() <= 16 * rounding
+
+        # Where the normals turn within a negligible step, as at the apex of a squared cone, there are no multipliers.
+        stationary = negligible & active.is_valid & solved & ((hessian(step) - step).norm() <= 0.05 * back.norm())
+        converged = probing & stationary & ~linear.unmet(here.evaluate(moved), rounding, moved).any()
+        sound = linear.finite & all_finite((moved, active.multipliers))
+        curvature = abs(ratio(along.dot(hessian(along)), along.dot(along)))
+        waited = jnp.where(negligible | (move.norm() == 0), last.waited + 1, 0)
+        return OuterIterate(
+            select(sound, Found(moved, active.multipliers, active.binding, reach, converged), last.found),
+            [jnp.where(stationary, 0, r) for r in norms.relaxed(problem, last.relaxation, point, moved, share)],
+            jnp.where(stationary | (curvature == 0), stiffness, curvature),
+            price,
+            share,
+            jnp.where(stationary, last.stationary + 1, 0),
+            jnp.where(sound, waited, PATIENCE),
+            last.number + 1,
+        )
+
+    def go_on(last: OuterIterate) -> Array:
+        return ~last.found.converged & (last.waited < PATIENCE) & (last.number < MAX_OUTER_ITERATIONS)
+
+    blank, relaxation = _unsolved(problem), [jnp.ones_like(root) for root in norms.roots(problem, start)]
+    zero, count = blank.multipliers.sum(), blank.converged.astype(jnp.int32)
+    first = OuterIterate(blank, relaxation, zero + 1, zero, zero + 1, count, count, count)
+    return lax.while_loop(go_on, advance, first).found
+
+
+def _active_set(linear: Linearization, back: Vector, last_multipliers: Vector, stiffness: Array) -> ActiveSet:
+    """The rows that bind in the quadratic program with stiffness·I in place of H. `back` is x − p."""
+    offset, floor = linear.distances(linear.residuals), back.eps * linear.problem.point.norm() / 4
+    weights = each(ratio, last_multipliers, linear.inverse_norms)
+    program, binding = linear.nearest(back / stiffness, offset, guess=weights / stiffness, floor=floor)
+    active = linear.restricted(binding)
+    # Correcting the last multipliers loses less to rounding than solving for new ones.
+    weights = where(active.inverse_norms > 0, weights, 0)
+    tangent, correction = _decompose(active, back - linear.vjp(weights))
+    weights += correction.multipliers
+    wrong_sign = where((weights < 0) & linear.problem.is_inequality, weights, 0)
+    multipliers = where(wrong_sign < 0, program.multipliers * stiffness, weights) * linear.inverse_norms
+    is_valid = program.converged & correction.converged & (wrong_sign.norm() <= back.eps**0.5 * back.norm())
+    return ActiveSet(binding, active, multipliers, weights.norm(), tangent, is_valid)
+
+
+def _newton_step(
+    active: ActiveSet, hessian: Operator, back: Vector, probing: Array, is_stuck: Array
+) -> tuple[Vector, Vector, Array]:
+    """Newton's step in two parts, onto the binding rows and along them, and whether H was positive along them.
+
+    When `probing` a stationary point, a solve for an arbitrary right-hand side finds any direction of negative
+    curvature. When the search `is_stuck`, as between rows that cannot both be met, the first part is damped.
+    """
+    linear = active.linear
+    normal = linear.solve(None, linear.distances(linear.residuals), jnp.where(is_stuck, 0.3, 0)).change
+    force = active.tangent - _decompose(linear, hessian(normal))[0]
+    force = where(force.norm() > 8 * back.eps * (back.norm() + active.weight), force, 0)
+    newton = projected_cg(hessian, lambda v: _decompose(linear, v)[0], where(probing, noise(back), force))
+    longest = TRUST * back.norm() + normal.norm()
+    escape = newton.direction * ratio(longest, newton.direction.norm())
+    along = where(newton.singular, escape, 0) + where(probing, 0, newton.solution)
+    return normal, along * jnp.minimum(ratio(longest, along.norm()), 1), newton.converged
+
+
+def _line_search(
+    problem: Problem, linear: Linearization, active: Linearization, back: Vector, step: Vector, price: Array
+) -> tuple[Array, Vector]:
+    """Halve `step` until it lowers ½‖p − x‖² + price·‖violation‖. Returns that share of it, and the move.
+
+    The move includes second-order corrections for the constraints' curvature. Each must be under half as long as the
+    one before, so that they cannot carry the point across the set.
+    """
+    before, resolution = linear.distances(linear.residuals), problem.resolution()
+
+    def attempt(last: tuple[Array, Vector, Array]) -> tuple[Array, Vector, Array]:
+        share = last[0] / 2
+
+        def correct(state: tuple[Vector, Array]) -> tuple[Vector, Array]:
+            move, limit = state
+            miss = linear.distances(problem.evaluate(problem.point + move)) - before * (1 - share)
+            change = active.solve(None, miss).change
+            shrinks = change.norm() < limit
+            return where(shrinks, move + change, move), jnp.where(shrinks, change.norm() / 2, 0)
+
+        first = step * share, step.norm() * share / 2
+        move = lax.while_loop(lambda state: state[1] > resolution / 4, correct, first)[0]
+        move = (problem.point + move) - problem.point
+        after = linear.distances(problem.evaluate(problem.point + move))
+        gain = move.dot(back - move * 0.5) + price * (linear.violated(before).norm() - linear.violated(after).norm())
+        return share, move, gain >= -price * resolution
+
+    untried = 0 * price + 2, step, price < 0
+    share, move, accepted = lax.while_loop(lambda last: ~last[2] & (last[0] > step.eps), attempt, untried)
+    return share, where(accepted, move, 0)
+
+
+def _adjoint(problem: Problem, found: Found, cotangent: Vector, affine: bool) -> tuple[Vector, Vector]:
+    """The a and b with Ha + Jᵀb = cotangent and Ja = 0 on the binding rows, or NaN if they cannot be found.
+
+    This is the transposed derivative of p − x + Jᵀλ = 0 and c = 0. Repeated rows share b, as they share λ.
+    """
+    linear = linearize(problem, affine=affine)
+    size, active = abs(cotangent).max(), linear.restricted(found.binding)
+    unit = cotangent * ratio(1, size)
+    if isinstance(linear, Affine) and problem.has_inequalities:  # `active` is factored anew for each member of a batch.
+        solution, _ = linear.nearest(unit, where(found.binding, 0.0, -FAR), held=found.binding)
+        along = unit + solution.change
+    else:
+        along, solution = _decompose(active, unit)
+    weights, solved = solution.multipliers, solution.converged
+    if not affine:
+        hessian = _hessian(problem, found.multipliers)
+        tangent = where(along.norm() > 8 * along.eps * weights.norm(), along, 0)  # At a vertex it is only rounding.
+        newton = projected_cg(hessian, lambda vector: _decompose(active, vector)[0], tangent)
+        along, solved = newton.solution, solved & newton.converged
+        weights -= _decompose(active, hessian(along) - along)[1].multipliers
+    # The root of −1 is NaN. A literal NaN would trip `jax.debug_nans` even where it is not chosen.
+    scale = size * jnp.sqrt(jnp.where(solved & linear.finite | (size == 0), 1, -1).astype(size.dtype))
+    return along * scale, where(found.binding, weights * linear.inverse_norms, 0) * scale

@@ -1,17 +1,20 @@
 """Vectors whose parts keep their shapes and shardings, and the Krylov solvers that work on them."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
 
+from alx import _checks, _replicas
 from alx._numerics import ratio
-from alx._trees import select
+from alx._trees import PyTree, select
 
 MAX_ITERATIONS = 5000  # Of one Krylov solve.
 
@@ -35,7 +38,6 @@ class Vector(struct.PyTreeNode):
     __gt__ = _elementwise(operator.gt)
     __and__ = _elementwise(operator.and_)
     __or__ = _elementwise(operator.or_)
-    __xor__ = _elementwise(operator.xor)
     __invert__ = _elementwise(jnp.logical_not)
 
     @property
@@ -85,16 +87,21 @@ def where(condition: Operand, if_true: Operand, if_false: Operand) -> Vector:
     return each(jnp.where, condition, if_true, if_false)
 
 
-def irregular(like: Vector) -> Vector:
-    """Numbers between −1 and 1 with no symmetry among them. They cost less to compile than random ones."""
+def noise(like: Vector, seed: Array | int = 0) -> Vector:
+    """Random numbers between −1 and 1, with the shapes and shardings of `like`."""
 
-    def numbers(part: Array, phase: float) -> Array:
-        index = jnp.zeros_like(part)  # Built up axis by axis, so that it is sharded as `part` is.
-        for positions in jnp.indices(part.shape, part.dtype, sparse=True):
-            index = index * positions.size + positions
-        return jnp.sin(index * jnp.sqrt(index + 2) + phase)
+    def uniform(key: Array, part: Array) -> Array:
+        return jax.random.uniform(key, part.shape, part.dtype, -1, 1, out_sharding=_replicas.sharding_of(part))
 
-    return each(numbers, like, Vector([float(i + 1) for i in range(len(like.parts))]))
+    return each(uniform, Vector(list(jax.random.split(jax.random.key(seed), len(like.parts)))), like)
+
+
+@contextlib.contextmanager
+def solving(inputs: PyTree) -> Iterator[None]:
+    """Full matrix precision. Outside jit the solver's loops run in Python; they would be compiled at every call."""
+    eager = contextlib.nullcontext() if _checks.is_traced(inputs) else jax.disable_jit()
+    with jax.default_matmul_precision("highest"), eager:
+        yield
 
 
 class Iterate(NamedTuple):
@@ -139,7 +146,7 @@ def conjugate_residuals(matrix: Operator, b: Vector, goal: Array, max_iterations
     return lax.while_loop(lambda s: ~s.converged & (s.iteration < max_iterations), iterate, _first(b.zeros(), b, goal))
 
 
-def projected_conjugate_gradients(matrix: Operator, project: Operator, b: Vector) -> Iterate:
+def projected_cg(matrix: Operator, project: Operator, b: Vector) -> Iterate:
     """Minimise ½y·Ay − b·y over the range of `project`. It stops at a `direction` along which A is not positive.
 
     References:
@@ -162,14 +169,8 @@ def projected_conjugate_gradients(matrix: Operator, project: Operator, b: Vector
     return lax.while_loop(lambda s: ~s.converged & ~s.singular & (s.iteration < MAX_ITERATIONS), iterate, start)
 
 
-def bounded_conjugate_gradients(
-    matrix: Operator,
-    b: Vector,
-    bounded: Vector,
-    guess: Vector,
-    damping: Scalar,
-    floor: Scalar,
-    limit: int,
+def bounded_cg(
+    matrix: Operator, b: Vector, bounded: Vector, guess: Vector, damping: Scalar, floor: Scalar, limit: int
 ) -> Iterate:
     """Minimise ½y·(A + damping)y − b·y with y ≥ 0 where `bounded`, for A as in `conjugate_residuals`.
 

@@ -1,8 +1,6 @@
 """The constraints' Jacobian at a point, dense or matrix-free, and least-squares solves with it."""
 
-import abc
 import copy
-import itertools
 from typing import NamedTuple, Self
 
 import jax
@@ -13,20 +11,14 @@ from jax import Array, lax
 from alx import _replicas
 from alx._numerics import ratio
 from alx._trees import all_finite
-from alx.projection.linear_algebra import (
-    MAX_ITERATIONS,
-    Iterate,
-    Scalar,
-    Vector,
-    bounded_conjugate_gradients,
-    conjugate_residuals,
-    each,
-    where,
-)
+from alx.projection import linear_algebra
+from alx.projection.linear_algebra import MAX_ITERATIONS, Iterate, Scalar, Vector, each, noise, where
 from alx.projection.problem import Problem
 
 FAR = 1e15  # A distance that stands for any greater one, and whose square is finite.
 PROBES = 16  # The random products from which the lengths of a matrix-free Jacobian's rows are estimated.
+DRIFT = 1e-4  # The share of its length by which a step may end further out than it began.
+ARITHMETIC = 64  # The units of rounding that evaluating a constraint may lose.
 
 
 class Solution(NamedTuple):
@@ -37,54 +29,68 @@ class Solution(NamedTuple):
 
     change: Vector
     multipliers: Vector  # A negative one marks a row that pulls the wrong way for an inequality.
-    residual: Vector  # On the working rows.
+    residual: Vector  # On the rows that bind.
     converged: Array
 
 
-class Linearization(abc.ABC):
+class Linearization:
     """The Jacobian J at a point, with its rows scaled to about unit length.
 
-    Steps are given in coordinates: those of any orthonormal basis of a space that holds the rows. Unless a subclass
-    says otherwise, coordinates have the layout of the point, and rows have that of the residuals.
+    This class is matrix-free: it solves with JJᵀ by iteration, in a few copies of the parameters. `Dense` factors J.
     """
 
-    residuals: Vector  # At the point, as the user's functions returned them.
-    inverse_norms: Vector  # One for each row; 0 for a row with no normal.
-    is_inequality: Vector
-    origin: Vector  # The coordinates of no step.
-    finite: Array
-    precision: float  # The relative error of a solve.
-    max_iterations: int
     polishes = False  # Whether `nearest` ends with a direct solve, which loses less between nearly parallel rows.
 
-    def rows(self, residuals: Vector) -> Vector:
-        """Residuals in the layout of the rows."""
-        return residuals
+    def __init__(self, problem: Problem, max_iterations: int) -> None:
+        self.problem, self.max_iterations = problem, max_iterations
+        self.precision = 4 * problem.point.eps**0.7  # The relative error of a solve: 6e-5 in float32.
+        self.residuals, self.unscaled_jvp, self.unscaled_vjp = problem.products()
+        self.inverse_norms = self._scale_rows()  # One for each row; 0 for a row with no normal.
+        self.finite = all_finite((self.residuals, self.inverse_norms))
 
-    def split(self, rows: Vector) -> Vector:
-        """Rows in the layout of the residuals."""
-        return rows
+    def _scale_rows(self) -> Vector:
+        """1/‖row‖. It is exact and cheap when rows are orthogonal or repeat each other, and otherwise estimated.
 
-    def coordinates(self, step: Vector) -> Vector:
-        return step
+        For such rows, scaling by the row sums of JJᵀ makes it a projector, and a solve takes one iteration.
+        """
+        guess = each(lax.rsqrt, self.unscaled_jvp(self.unscaled_vjp(each(jnp.ones_like, self.residuals))))
+        sums = self.unscaled_jvp(self.unscaled_vjp(guess)) * guess
+        return lax.cond((~(abs(sums - 1) < 0.05)).any(), self._probe, lambda: guess)
 
-    def step(self, coordinates: Vector) -> Vector:
-        return coordinates
+    def _probe(self) -> Vector:
+        """1/‖row‖ from E(row·z)² = ‖row‖², for z of random signs."""
 
-    @abc.abstractmethod
-    def apply(self, coordinates: Vector) -> Vector: ...
+        def add(seed: Array, norms: Vector) -> Vector:
+            z = noise(self.problem.point, seed)  # With exactly ±1, a row such as (1, −1) could cancel in every probe.
+            return each(jnp.hypot, norms, self.unscaled_jvp(each(jnp.sign, z) * 0.95 + z * 0.1))
 
-    @abc.abstractmethod
-    def transpose(self, rows: Vector) -> Vector: ...
+        norms = lax.fori_loop(0, PROBES, add, self.residuals.zeros())
+        return each(lambda norm: jnp.where(jnp.isfinite(norm), ratio(PROBES**0.5, norm), jnp.nan), norms)
 
-    @abc.abstractmethod
-    def solve(self, target: Vector | None, offset: Vector, damping: Scalar) -> Solution:
+    def jvp(self, step: Vector) -> Vector:
+        return self.unscaled_jvp(step) * self.inverse_norms
+
+    def vjp(self, rows: Vector) -> Vector:
+        return self.unscaled_vjp(rows * self.inverse_norms)
+
+    def solve(self, target: Vector | None, offset: Vector, damping: Scalar = 0.0) -> Solution:
         """Take every row that has a normal as an equality. None means zero for `target`."""
+        excess = self._excess(target, offset)
+        size = abs(excess).max()
+        b = excess * ratio(1, size)
+        gram = lambda y: self.gram(y) + y * damping  # noqa: E731
+        found = linear_algebra.conjugate_residuals(gram, b, self.precision / 4 * b.norm(), self.max_iterations)
+        y = found.solution * size
+        return Solution(-self.vjp(y), y, y * damping + found.residual * size, found.converged)
 
-    def restricted(self, working: Vector | None) -> Self:
-        """For solves with the `working` rows alone: the others count as having no normal. None means all rows."""
+    def gram(self, rows: Vector) -> Vector:
+        """The product with JJᵀ."""
+        return self.jvp(self.vjp(rows))
+
+    def restricted(self, binding: Vector) -> Self:
+        """For solves with the `binding` rows alone: the others count as having no normal."""
         other = copy.copy(self)
-        other.inverse_norms = where(True if working is None else working, self.inverse_norms, 0)
+        other.inverse_norms = where(binding, self.inverse_norms, 0)
         return other
 
     def nearest(
@@ -92,136 +98,141 @@ class Linearization(abc.ABC):
         target: Vector | None,
         offset: Vector,
         damping: Scalar = 0.0,
-        held: Vector | None = None,
+        held: Vector | bool = False,
         guess: Vector | None = None,
         floor: Scalar = 0.0,
-    ) -> tuple[Solution, Vector | None]:
+    ) -> tuple[Solution, Vector]:
         """Move `target` the least way to J·step + offset = 0, or ≤ 0 on inequalities not `held`; also which rows bind.
 
         This is non-negative least squares in the multipliers. The search starts from `guess`, and may leave a violation
         as long as `floor`. If the rows contradict each other it leaves about the least violation.
         """
-        if not self.has_inequalities:
-            return self.solve(target, offset, damping), None
-        bounded = each(lambda flag, row: jnp.zeros_like(row, bool) | flag, self.is_inequality, offset)
-        bounded = bounded if held is None else bounded & ~held
-        # No step can help a row with no normal.
-        excess = where(self.inverse_norms > 0, offset if target is None else self.apply(target) + offset, 0)
+        bounded = where(held, offset.zeros() > 0, self.problem.is_inequality)
+        if not self.problem.has_inequalities:
+            return self.solve(target, offset, damping), ~bounded
+        excess = self._excess(target, offset)
         guess = offset.zeros() if guess is None else where(~bounded | (guess > 0), guess, 0)
         change, found = self._dual(excess, bounded, guess, damping, floor)
-        working = ~bounded | (found.solution > 0)
+        binding = ~bounded | (found.solution > 0)
         if self.polishes:
-            polished = self.restricted(working).solve(target, offset, damping)
-            return polished._replace(multipliers=found.solution, converged=found.converged), working
-        residual = where(working & (found.singular | (damping > 0)), excess + self.apply(change), 0)
-        return Solution(change, found.solution, residual, found.converged), working
+            polished = self.restricted(binding).solve(target, offset, damping)
+            return polished._replace(multipliers=found.solution, converged=found.converged), binding
+        residual = where(binding & (found.singular | (damping > 0)), excess + self.jvp(change), 0)
+        return Solution(change, found.solution, residual, found.converged), binding
 
-    def _dual(
-        self, excess: Vector, bounded: Vector, guess: Vector, damping: Scalar, floor: Scalar
-    ) -> tuple[Vector, Iterate]:
+    def _excess(self, target: Vector | None, offset: Vector) -> Vector:
+        """J·target + offset, with 0 for a row that has no normal, since no step can help it."""
+        return where(self.inverse_norms > 0, offset if target is None else self.jvp(target) + offset, 0)
+
+    def _dual(self, b: Vector, bounded: Vector, guess: Vector, shift: Scalar, floor: Scalar) -> tuple[Vector, Iterate]:
         """The change, and the search for the multipliers."""
-        gram = lambda y: self.apply(self.transpose(y))  # noqa: E731
-        found = bounded_conjugate_gradients(gram, excess, bounded, guess, damping, floor, self.max_iterations)
-        return -self.transpose(found.solution), found
+        found = linear_algebra.bounded_cg(self.gram, b, bounded, guess, shift, floor, self.max_iterations)
+        return -self.vjp(found.solution), found
 
-    @property
-    def has_inequalities(self) -> bool:
-        return any(np.any(part) for part in self.is_inequality.parts)
-
-    def violated(self, rows: Vector, held: Vector | None = None) -> Vector:
+    def violated(self, rows: Vector, held: Vector | bool = False) -> Vector:
         """The rows' values, with 0 for an inequality that holds, unless it is `held` as an equality."""
-        inside = (rows < 0) & self.is_inequality
-        return where(inside if held is None else inside & ~held, 0, rows)
+        return where((rows < 0) & where(held, False, self.problem.is_inequality), 0, rows)
 
     def distances(self, residuals: Vector) -> Vector:
         """Each residual over the length of its normal: about how far that boundary is."""
-        return each(jnp.clip, self.rows(residuals) * self.inverse_norms, -FAR, FAR)
+        return each(jnp.clip, residuals * self.inverse_norms, -FAR, FAR)
 
     def slack(self) -> Vector:
         """How far inside each inequality the point is; 0 for a broken one and for an equality."""
         distance = self.distances(self.residuals)
-        return where((distance < 0) & self.is_inequality, -distance, 0)
+        return where((distance < 0) & self.problem.is_inequality, -distance, 0)
+
+    def unmet(self, residuals: Vector, rounding: Array, point: Vector, step: Vector | float = 0.0) -> Array:
+        """For each array that the constraints return, whether its worst row is further out than errors explain.
+
+        The errors are `rounding`, the constraints' own arithmetic at `point`, and the drift of `step`. The last two are
+        taken along the row's normal, so only the parameters that a row reads excuse it. With no normal, nothing does.
+        """
+        rows = self.violated(self.distances(residuals))
+
+        def exceeds_errors(distance: Array) -> Array:
+            normal = self.vjp(where(each(jnp.equal, abs(rows), distance), each(jnp.sign, rows), 0))
+            errors = ARITHMETIC * point.eps * abs(normal * point).sum() + DRIFT * abs(normal * step).sum()
+            return distance > rounding + ratio(errors, normal.norm())
+
+        def is_out(distance: Array) -> Array:
+            return lax.cond(distance > rounding, exceeds_errors, lambda distance: distance > rounding, distance)
+
+        stranded = (abs(self.violated(residuals)) > 0) & ~(self.inverse_norms > 0)
+        return lax.map(is_out, self.problem.maxima(abs(rows))) | self.problem.maxima(stranded)
+
+
+def is_dense(problem: Problem) -> bool:
+    """Whether the Jacobian is cheap to factor at every point."""
+    rows, columns = sum(problem.sizes), problem.point.size
+    rank = min(rows, columns)
+    return rows == 1 or (rows <= 8 and rows * columns <= 2**28) or (rank <= 64 and rows * columns * rank <= 2**26)
 
 
 def linearize(problem: Problem, max_iterations: int = MAX_ITERATIONS, affine: bool = False) -> Linearization:
-    """Dense while factoring the Jacobian is cheap, and matrix-free after that."""
-    rows, columns = problem.residual_types.size, problem.point.size
-    rank = min(rows, columns)
-    small = rows * columns * rank <= 2**26
-    if affine and small and rows > 8:
+    """The Jacobian in the form that suits its size. A problem that `is_dense` or is `affine` must be `joined`."""
+    rows, columns = sum(problem.sizes), problem.point.size
+    if affine and rows > 8 and rows * columns * min(rows, columns) <= 2**26:
         return Affine(problem, max_iterations)
-    if rows == 1:
-        return OneRow(problem, max_iterations)
-    if (rows <= 8 and rows * columns <= 2**28) or (rank <= 64 and small):
-        return (Wide if rows <= columns else Dense)(problem, max_iterations)
+    if is_dense(problem):
+        return Dense(problem, max_iterations)
     if rows > max(2**26, 4 * columns):
         gibibytes = 16 * rows * problem.point.dtype.itemsize / 2**30
         raise ValueError(
             f"{rows:,} constraints on {columns:,} parameters are too many to project onto: the solve would "
             f"take about {gibibytes:,.0f} GiB. Return fewer residuals, or hold them with multipliers."
         )
-    return MatrixFree(problem, max_iterations)
+    return Linearization(problem, max_iterations)
 
 
 class Dense(Linearization):
-    """J as a matrix, whose solves are one small SVD each. Rows and coordinates are flat arrays."""
+    """J = matrix · basis, where the basis has orthonormal rows, so that a solve is one SVD of the small matrix.
+
+    The basis has a row for each constraint or for each parameter, whichever are fewer. Its rows lie along the first
+    axis of each part, and keep the parameters' sharding.
+    """
 
     polishes = True
 
-    def __init__(self, problem: Problem, max_iterations: int) -> None:
-        self.point, self.max_iterations = problem.point, max_iterations
-        self.precision = 32 * problem.point.eps  # Unit rows closer than this are one row.
-        self.residuals, inverse_norms, matrix = self._factor(problem)
-        self.inverse_norms = Vector([inverse_norms])
-        self.is_inequality = Vector([np.repeat(problem.is_inequality, [part.size for part in self.residuals.parts])])
-        self.finite = all_finite((self.residuals, inverse_norms, matrix))
-        self.matrix = jnp.where(all_finite(matrix), matrix, 0)
-        self.origin = Vector([jnp.zeros_like(matrix[0])])
-        self.svd = _svd(self.matrix)
-
-    def _factor(self, problem: Problem) -> tuple[Vector, Array, Array]:
-        """The residuals, the inverse lengths of J's rows, and the unit rows in coordinates."""
-        residuals, push, pull = problem.products()
-        if residuals.size <= self.point.size:
-            jacobian = jax.vmap(lambda row: _flat(pull(_unflat(row, residuals))))(_identity(residuals))
+    def _scale_rows(self) -> Vector:
+        """1/‖row‖. It also factors J."""
+        self.precision = 32 * self.residuals.eps  # Unit rows closer than this are one row.
+        if self.residuals.size < self.problem.point.size:
+            normals, inverse_norms = jax.vmap(_unit)(jax.vmap(self.unscaled_vjp)(_identity(self.residuals)))
+            matrix, self.basis = _gram_schmidt(normals, self.precision)
         else:
-            jacobian = jax.vmap(lambda axis: _flat(push(_unflat(axis, self.point))), out_axes=1)(_identity(self.point))
-        normals, inverse_norms = jax.vmap(_unit)(Vector([jacobian]))
-        return residuals, inverse_norms, normals.parts[0]
+            self.basis = _identity(self.problem.point)
+            normals, inverse_norms = jax.vmap(_unit)(jax.vmap(self.unscaled_jvp, out_axes=1)(self.basis))
+            (matrix,) = normals.parts
+        self.matrix = jnp.where(all_finite(matrix), matrix, 0)
+        self.svd = jnp.linalg.svd(self.matrix, full_matrices=False)
+        return Vector([inverse_norms])
 
-    def rows(self, residuals: Vector) -> Vector:
-        return Vector([_flat(residuals)])
+    def jvp(self, step: Vector) -> Vector:
+        return Vector([_products(self.basis, step) @ self.matrix.T])
 
-    def split(self, rows: Vector) -> Vector:
-        return _unflat(rows.parts[0], self.residuals)
+    def vjp(self, rows: Vector) -> Vector:
+        return _combination(self.basis, rows.parts[0] @ self.matrix)
 
-    def coordinates(self, step: Vector) -> Vector:
-        return Vector([_flat(step)])
+    def gram(self, rows: Vector) -> Vector:
+        return Vector([rows.parts[0] @ self.matrix @ self.matrix.T])
 
-    def step(self, coordinates: Vector) -> Vector:
-        return _unflat(coordinates.parts[0], self.point)
-
-    def apply(self, coordinates: Vector) -> Vector:
-        return Vector([coordinates.parts[0] @ self.matrix.T])
-
-    def transpose(self, rows: Vector) -> Vector:
-        return Vector([rows.parts[0] @ self.matrix])
-
-    def solve(self, target: Vector | None, offset: Vector, damping: Scalar) -> Solution:
+    def solve(self, target: Vector | None, offset: Vector, damping: Scalar = 0.0) -> Solution:
         u, s, vt = self.svd
         kept = s > self.precision * s[0]
         u, s = jnp.where(kept[None], u, 0), jnp.where(kept, s, 0)
-        shift = where(self.inverse_norms > 0, offset, 0).parts[0]
-        # Going through Jz would lose the small angle between two nearly parallel rows.
-        excess = shift @ u if target is None else shift @ u + s * (vt @ target.parts[0])
+        shift = self._excess(None, offset).parts[0]
+        # Going through J·target would lose the small angle between two nearly parallel rows.
+        excess = shift @ u if target is None else shift @ u + s * (vt @ _products(self.basis, target))
         weights = ratio(excess, jnp.where(kept, s**2 + damping, 0))
-        multipliers = u @ weights
+        change, multipliers = _combination(self.basis, -(s * weights) @ vt), u @ weights
         residual = damping * multipliers + (shift - u @ (shift @ u))  # The second term is what no step can remove.
-        return Solution(Vector([-(s * weights) @ vt]), Vector([multipliers]), Vector([residual]), jnp.array(True))
+        return Solution(change, Vector([multipliers]), Vector([residual]), jnp.array(True))
 
-    def restricted(self, working: Vector | None) -> Self:
-        other = super().restricted(working)
-        other.svd = self.svd if working is None else _svd(jnp.where(working.parts[0][:, None], self.matrix, 0))
+    def restricted(self, binding: Vector) -> Self:
+        other = super().restricted(binding)
+        if self.problem.has_inequalities:
+            other.svd = jnp.linalg.svd(jnp.where(binding.parts[0][:, None], self.matrix, 0), full_matrices=False)
         return other
 
 
@@ -234,168 +245,62 @@ class Affine(Dense):
 
     polishes = False
 
-    def _dual(
-        self, excess: Vector, bounded: Vector, guess: Vector, damping: Scalar, floor: Scalar
-    ) -> tuple[Vector, Iterate]:
-        count = int(np.sum(~self.is_inequality.parts[0]))
+    def _dual(self, b: Vector, bounded: Vector, guess: Vector, shift: Scalar, floor: Scalar) -> tuple[Vector, Iterate]:
+        count = int(np.sum(~self.problem.is_inequality.parts[0]))
         inverse = jnp.linalg.pinv(self.matrix[:count], rtol=self.precision)
         overlap = self.matrix[count:] @ inverse
         reduced = self.matrix[count:] - overlap @ self.matrix[:count]  # The inequalities, along the equalities.
         root = jnp.linalg.qr(reduced.T, mode="r")
         gram = lambda y: Vector([y.parts[0] @ root.T @ root])  # noqa: E731
-        b, bounded, guess = (Vector([rows.parts[0][count:]]) for rows in (excess, bounded, guess))
-        onto_equalities, b = inverse @ excess.parts[0][:count], b - overlap @ excess.parts[0][:count]
-        b = where(jnp.linalg.norm(reduced, axis=1) > self.precision, b, 0)  # The equalities decide the other rows.
-        found = bounded_conjugate_gradients(gram, b, bounded, guess, damping, floor, self.max_iterations)
-        y = found.solution.parts[0]
+        of_equalities = b.parts[0][:count]
+        b, bounded, guess = (Vector([rows.parts[0][count:]]) for rows in (b, bounded, guess))
+        # An inequality that lies in the span of the equalities is decided by them.
+        b = where(jnp.linalg.norm(reduced, axis=1) > self.precision, b - overlap @ of_equalities, 0)
+        found = linear_algebra.bounded_cg(gram, b, bounded, guess, shift, floor, self.max_iterations)
+        y, onto_equalities = found.solution.parts[0], inverse @ of_equalities
         multipliers = Vector([jnp.concatenate([onto_equalities @ inverse - y @ overlap, y])])
-        return Vector([-onto_equalities - y @ reduced]), found._replace(solution=multipliers)
+        return _combination(self.basis, -onto_equalities - y @ reduced), found._replace(solution=multipliers)
 
 
-class Wide(Dense):
-    """For fewer constraints than parameters: J = RQ with orthonormal rows in Q, so that solves need only the small R.
+def _gram_schmidt(normals: Vector, precision: float) -> tuple[Array, Vector]:
+    """A triangular matrix and a basis whose product is the unit `normals`. Each row is orthogonalised twice."""
+    count = len(normals.parts[0])
 
-    The rows of Q lie along the first axis of each part of `basis`.
-    """
+    def orthonormalize(i: Array, factors: tuple[Array, Vector]) -> tuple[Array, Vector]:
+        matrix, basis = factors
+        rest, entries = each(lambda part: part[i], basis), matrix[i]
+        for _ in range(2):
+            overlaps = jnp.where(jnp.arange(count) < i, _products(basis, rest), 0)
+            rest, entries = rest - _combination(basis, overlaps), entries + overlaps
+        length = jnp.where(rest.norm() < precision, 0, rest.norm())
+        basis = each(lax.dynamic_update_index_in_dim, basis, rest * ratio(1, length), i, 0)
+        return matrix.at[i].set(entries.at[i].set(length)), basis
 
-    def _factor(self, problem: Problem) -> tuple[Vector, Array, Array]:
-        """Gram-Schmidt, applied twice to each row."""
-        residuals, _, pull = problem.products()
-        normals, inverse_norms = jax.vmap(lambda row: _unit(pull(_unflat(row, residuals))))(_identity(residuals))
-        count = len(inverse_norms)
-
-        def orthonormalize(i: Array, factors: tuple[Array, Vector]) -> tuple[Array, Vector]:
-            matrix, basis = factors
-            rest, entries = each(lambda part: part[i], basis), matrix[i]
-            for _ in range(2):
-                overlaps = jnp.where(jnp.arange(count) < i, _products(basis, rest), 0)
-                rest, entries = rest - _combination(basis, overlaps), entries + overlaps
-            length = jnp.where(rest.norm() < self.precision, 0, rest.norm())
-            basis = each(
-                lambda part, row: lax.dynamic_update_index_in_dim(part, row, i, 0), basis, rest * ratio(1, length)
-            )
-            return matrix.at[i].set(entries.at[i].set(length)), basis
-
-        matrix = jnp.zeros((count, count), inverse_norms.dtype).at[0, 0].set(jnp.sign(inverse_norms[0]))
-        matrix, self.basis = lax.fori_loop(1, count, orthonormalize, (matrix, normals))
-        return residuals, inverse_norms, matrix
-
-    def coordinates(self, step: Vector) -> Vector:
-        return Vector([_products(self.basis, step)])
-
-    def step(self, coordinates: Vector) -> Vector:
-        return _combination(self.basis, coordinates.parts[0])
+    first = jnp.sign(abs(each(lambda part: part[0], normals)).max())  # The first row's length: 1, or 0 with no normal.
+    return lax.fori_loop(
+        1, count, orthonormalize, (jnp.zeros((count, count), first.dtype).at[0, 0].set(first), normals)
+    )
 
 
-class OneRow(Dense):
-    """The basis is the one vector `scale`·`row`. Stacking or scaling it would each cost a copy of the parameters."""
-
-    def _factor(self, problem: Problem) -> tuple[Vector, Array, Array]:
-        residuals, _, pull = problem.products()
-        self.row, self.scale, inverse_norm = _scaled(pull(each(jnp.ones_like, residuals)))
-        return residuals, inverse_norm[None], jnp.sign(inverse_norm)[None, None]
-
-    def coordinates(self, step: Vector) -> Vector:
-        return Vector([(step.dot(self.row) * self.scale)[None]])
-
-    def step(self, coordinates: Vector) -> Vector:
-        return self.row * (coordinates.parts[0][0] * self.scale)
-
-
-def _svd(matrix: Array) -> tuple[Array, ...]:
-    if matrix.shape == (1, 1):  # The commonest case, which is not worth a call to LAPACK.
-        return jnp.sign(matrix), abs(matrix[0]), jnp.ones_like(matrix)
-    return tuple(jnp.linalg.svd(matrix, full_matrices=False))
-
-
-def _flat(vector: Vector) -> Array:
-    return jnp.concatenate([_replicas.unsharded(part).ravel() for part in vector.parts])
-
-
-def _unflat(flat: Array, like: Vector) -> Vector:
-    """Adding zeros gives each part the sharding that it has in `like`."""
-    pieces = Vector(jnp.split(flat, list(itertools.accumulate(part.size for part in like.parts))[:-1]))
-    return each(lambda piece, part: piece.reshape(part.shape) + jnp.zeros_like(part, piece.dtype), pieces, like)
-
-
-def _identity(like: Vector) -> Array:
-    return jnp.eye(like.size, dtype=like.dtype)
+def _identity(like: Vector) -> Vector:
+    """The unit vectors, stacked along a first axis. Adding zeros gives each part the sharding that it has in `like`."""
+    columns = jnp.split(jnp.eye(like.size, dtype=like.dtype), np.cumsum([part.size for part in like.parts])[:-1], 1)
+    return each(lambda units, part: units.reshape(-1, *part.shape) + jnp.zeros_like(part)[None], Vector(columns), like)
 
 
 def _products(rows: Vector, vector: Vector) -> Array:
-    # On a CPU, XLA adds up a whole array to full precision, but errs by up to 1e-4 on a long row of a batch.
-    # Short rows stay batched: outside jit the map is a Python loop, and Gram-Schmidt runs it twice for every row.
-    return lax.map(vector.dot, rows) if rows.size > 512 * len(rows.parts[0]) else jax.vmap(vector.dot)(rows)
+    # On a CPU a matrix product errs by up to 1e-4 over a long row, and under explicit sharding it is refused.
+    if vector.size > 4096 or any(map(_replicas.sharding_of, rows.parts + vector.parts)):
+        return lax.map(vector.dot, rows)
+    return jnp.stack(each(lambda part, x: jnp.tensordot(part, x, x.ndim), rows, vector).parts).sum(0)
 
 
 def _combination(rows: Vector, weights: Array) -> Vector:
-    return each(lambda part: part.sum(0), jax.vmap(Vector.__mul__)(rows, weights))
-
-
-def _scaled(row: Vector) -> tuple[Vector, Array, Array]:
-    """A row over its largest element, the inverse length of that, and the row's own, without overflow or underflow."""
-    inverse_peak = ratio(1, abs(row).max())
-    inverse_length = ratio(1, (row * inverse_peak).norm())
-    return row * inverse_peak, inverse_length, inverse_peak * inverse_length
+    return each(lambda part: jnp.tensordot(weights, part, 1), rows)
 
 
 def _unit(row: Vector) -> tuple[Vector, Array]:
-    scaled, inverse_length, inverse_norm = _scaled(row)
-    return scaled * inverse_length, inverse_norm
-
-
-class MatrixFree(Linearization):
-    """J through its products with vectors. It solves with JJᵀ by iteration, in a few copies of the parameters."""
-
-    def __init__(self, problem: Problem, max_iterations: int) -> None:
-        self.max_iterations = max_iterations
-        self.precision = 4 * problem.point.eps**0.7  # 6e-5 in float32.
-        self.residuals, self.push, self.pull = problem.products()
-        self.inverse_norms = self._inverse_norms(problem.point)
-        self.is_inequality = Vector(list(problem.is_inequality))
-        self.origin = problem.point.zeros()
-        self.finite = all_finite((self.residuals, self.inverse_norms))
-
-    def apply(self, coordinates: Vector) -> Vector:
-        return self.push(coordinates) * self.inverse_norms
-
-    def transpose(self, rows: Vector) -> Vector:
-        return self.pull(rows * self.inverse_norms)
-
-    def solve(self, target: Vector | None, offset: Vector, damping: Scalar) -> Solution:
-        excess = where(self.inverse_norms > 0, offset if target is None else self.apply(target) + offset, 0)
-        size = abs(excess).max()
-        b = excess * ratio(1, size)
-        gram = lambda y: self.apply(self.transpose(y)) + y * damping  # noqa: E731
-        found = conjugate_residuals(gram, b, self.precision / 4 * b.norm(), self.max_iterations)
-        y = found.solution * size
-        return Solution(-self.transpose(y), y, y * damping + found.residual * size, found.converged)
-
-    def _inverse_norms(self, point: Vector) -> Vector:
-        """Exact and cheap when rows are orthogonal or repeat each other, and otherwise estimated.
-
-        For such rows, scaling by the row sums of JJᵀ makes it a projector, and a solve takes one iteration.
-        """
-        guess = each(lax.rsqrt, self.push(self.pull(each(jnp.ones_like, self.residuals))))
-        sums = self.push(self.pull(guess)) * guess
-        return lax.cond((~(abs(sums - 1) < 0.05)).any(), lambda: self._probe(point), lambda: guess)
-
-    def _probe(self, point: Vector) -> Vector:
-        """1/‖row‖ from E(row·z)² = ‖row‖², for z of random signs."""
-        keys = Vector(list(jax.random.split(jax.random.key(0), len(point.parts))))
-        bits = each(
-            lambda k, x: jax.random.bits(k, x.shape, jnp.uint32, out_sharding=_replicas.sharding_of(x)),
-            keys,
-            point,
-        )
-
-        def direction(bits: Array, probe: Array) -> Array:
-            # Lengths a little off 1 keep a row such as (1, −1) from cancelling in every probe.
-            length = 0.95 + 0.1 * (bits >> PROBES).astype(point.dtype) / 2 ** (32 - PROBES)
-            return jnp.where((bits >> jnp.asarray(probe, jnp.uint32)) & 1 == 1, length, -length)
-
-        def add(probe: Array, norms: Vector) -> Vector:
-            return each(jnp.hypot, norms, self.push(each(direction, bits, probe)))
-
-        norms = lax.fori_loop(0, PROBES, add, self.residuals.zeros())
-        return each(lambda norm: jnp.where(jnp.isfinite(norm), ratio(PROBES**0.5, norm), jnp.nan), norms)
+    """A row over its length, and the inverse of that length. It is scaled first, so that its squares are finite."""
+    inverse_peak = ratio(1, abs(row).max())
+    inverse_length = ratio(1, (row * inverse_peak).norm())
+    return row * inverse_peak * inverse_length, inverse_peak * inverse_length

@@ -9,12 +9,15 @@ References:
 """
 
 import dataclasses
+from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import core
 
 from alx._numerics import ratio
-from alx.projection.linear_algebra import Vector, irregular
+from alx.projection.linear_algebra import Vector, noise
 from alx.projection.problem import Problem
 
 
@@ -24,13 +27,13 @@ def smoothed(problem: Problem, point: Vector, reach: Array, relaxation: list[Arr
     A norm has no curvature towards its zero, so Newton's step overshoots that. `relaxation` gives each root that share
     of the curvature of the parabola with t fixed, whose minimum is the zero. It changes no value and no gradient.
     """
-    direction = irregular(point)
+    direction = noise(point)
     typical = zip(roots(problem, point), roots(problem, point + direction * (reach / direction.norm())), strict=True)
     floors = [lax.stop_gradient(jnp.fmax(point.eps**0.7 * jnp.fmax(*pair), 1e-10)) for pair in typical]
 
     def evaluate(point: Vector) -> Vector:
         settings = zip(floors, relaxation or [0 * floor for floor in floors], strict=True)
-        return problem.evaluate(point, sqrt=lambda square: _huber(square, *next(settings)))
+        return _evaluate_with(problem, point, sqrt=lambda square: _huber(square, *next(settings)))
 
     return dataclasses.replace(problem, point=point, evaluate=evaluate)
 
@@ -57,5 +60,29 @@ def roots(problem: Problem, point: Vector) -> list[Array]:
         found.append(jnp.sqrt(square))
         return found[-1]
 
-    problem.evaluate(point, sqrt=record)
+    _evaluate_with(problem, point, sqrt=record)
     return found
+
+
+def _evaluate_with(problem: Problem, point: Vector, sqrt: Callable[[Array], Array]) -> Vector:
+    """The residuals at `point`, with `sqrt` in place of every square root."""
+
+    def interpret(closed: core.ClosedJaxpr, inputs: list[Array]) -> list[Array]:
+        values = dict(zip([*closed.jaxpr.constvars, *closed.jaxpr.invars], [*closed.consts, *inputs], strict=True))
+
+        def read(variables: Sequence[core.Var | core.Literal]) -> list[Array]:
+            return [v.val if isinstance(v, core.Literal) else values[v] for v in variables]
+
+        for equation in closed.eqns:
+            if equation.primitive.name == "sqrt":
+                results = [sqrt(*read(equation.invars))]
+            elif equation.primitive.name == "jit":  # As in `jnp.linalg.norm`.
+                results = interpret(equation.params["jaxpr"], read(equation.invars))
+            else:
+                variables = list(dict.fromkeys(v for v in equation.invars if isinstance(v, core.Var)))
+                alone = closed.jaxpr.replace(constvars=[], invars=variables, outvars=equation.outvars, eqns=[equation])
+                results = jax.core.eval_jaxpr(alone, [], *read(variables))
+            values |= zip(equation.outvars, results, strict=True)
+        return read(closed.jaxpr.outvars)
+
+    return Vector(interpret(jax.make_jaxpr(problem.evaluate)(point), point.parts))

@@ -1,24 +1,96 @@
-"""`project_gradient` and `projected`, as Optax transformations."""
+"""`project_gradient` and `projected`: gradient projection with a retraction, as Optax transformations.
+
+References:
+    Rosen, The gradient projection method for nonlinear programming, parts I and II, Journal of the Society for
+    Industrial and Applied Mathematics 8(1), 1960, and 9(4), 1961.
+"""
 
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
+from flax import struct
 from jax import Array, lax
 from optax import contrib
 
 from alx import _checks, _trees, _wrappers
+from alx._numerics import plus, ratio
 from alx._replicas import AxisName
-from alx._trees import PyTree, nodes
-from alx._wrappers import LINE_SEARCHES, AddsGradient, refuse
-from alx.projection.gradient_projection import gradient_step, projected_step
-from alx.projection.linear_algebra import MAX_ITERATIONS
-from alx.projection.linearization import linearize
-from alx.projection.problem import ConstraintFn, Mask, check_constraints, freeze, movable_leaves, problem_at, solving
-from alx.projection.state import ProjectionState, counted, initial_state
+from alx._trees import PyTree, all_finite, nodes, select
+from alx.projection.linear_algebra import MAX_ITERATIONS, Vector, each, solving, where
+from alx.projection.linearization import DRIFT, FAR, Linearization, Solution, is_dense, linearize
+from alx.projection.problem import ConstraintFn, Mask, Problem, check_constraints, freeze, movable_of_kind, problem_at
+
+Optimize = Callable[[PyTree], tuple[PyTree, optax.OptState]]  # The inner optimizer, as a function of the gradient.
+
+MAX_CORRECTIONS = 30
+MAX_HALVINGS = 20
+# The share of the room to a boundary that a step leaves, as in an interior-point method. A loss with a logarithm is
+# steep there, and one gradient from the very edge would stall Adam for good.
+KEPT_ROOM = 0.1
+ROWS = 32
+BYTES = 1024
+OTHERS = "others"  # Shares one row among the names that do not fit.
+SLACK, BINDING, VIOLATED = range(3)
+Row = tuple[str, float, int]  # A constraint's bound, residual and status.
+
+
+class StatusTable(NamedTuple):
+    """How each named constraint fared on the last step.
+
+    An optimizer's `init` is not given the constraints' arguments, so it cannot learn their names, and a state may not
+    change its structure later. So the table has a fixed size, and holds the names as bytes.
+    """
+
+    text: Array  # A line of UTF-8 for each row: its name, a tab and its bound.
+    residuals: Array
+    statuses: Array  # SLACK, BINDING or VIOLATED.
+
+    def entries(self) -> list[tuple[str, Row]]:
+        """Each row after its name, on the host. Residuals that have no name have an empty one."""
+        lines = np.asarray(self.text, np.uint8).tobytes().rstrip(b"\0").decode().split("\n")
+        labels = enumerate(line.rsplit("\t", 1) for line in lines)
+        return [(name, (bound, float(self.residuals[i]), int(self.statuses[i]))) for i, (name, bound) in labels]
+
+
+class ProjectionState(struct.PyTreeNode):
+    """The state of `projected` and `project_gradient`. Its size does not depend on the constraints.
+
+    Attributes:
+        residual: The worst violation, in the constraint's own units: after the last step for `projected`,
+            and before it for `project_gradient`.
+        steps: Steps taken.
+        skipped: Steps skipped because the constraint or a gradient was not finite.
+        unconverged: Steps on which a solve ran out of iterations.
+        binding: Whether any constraint is an equality, is broken, or held the last step back.
+        unmet: Steps in a row that ended away from the constraints.
+        altered: Steps that did not start where the one before should have ended.
+        step_length: The length of the optimizer's last step.
+        fingerprint: A checksum of where the last step should have ended.
+        roster: The residual and status of each named constraint, which `report` shows.
+        inner_state: The inner optimizer's state.
+    """
+
+    residual: Array
+    steps: Array
+    skipped: Array
+    unconverged: Array
+    binding: Array
+    unmet: Array
+    altered: Array
+    step_length: Array
+    fingerprint: Array
+    roster: StatusTable
+    inner_state: optax.OptState
+
+    def _replace(self, **changes: Array | StatusTable | optax.OptState) -> Self:
+        """As in every Optax state."""
+        return self.replace(**changes)
 
 
 def project_gradient(
@@ -40,8 +112,7 @@ def project_gradient(
         >>> tx.update(jnp.array([3.0, 4.0]), tx.init(params), params)[0].tolist()
         [0.0, 4.0]
     """
-    _wrappers.check_function("equality", equality)
-    return _transformation(gradient_step, optax.identity(), equality, None, mask, axis_name, max_iterations)
+    return _transformation(_gradient_step, optax.identity(), equality, None, mask, axis_name, max_iterations)
 
 
 def projected(
@@ -86,8 +157,7 @@ def projected(
         >>> print(f"{w @ w:.4f}")
         1.0000
     """
-    check_constraints(equality, inequality)
-    return _transformation(projected_step, optimizer, equality, inequality, mask, axis_name, max_iterations)
+    return _transformation(_projected_step, optimizer, equality, inequality, mask, axis_name, max_iterations)
 
 
 def _transformation(
@@ -99,83 +169,274 @@ def _transformation(
     axis_name: AxisName,
     max_iterations: int,
 ) -> optax.GradientTransformationExtraArgs:
+    check_constraints(equality, inequality)
     inner = _wrappers.inner_optimizer(optimizer)
     _checks.require(operator.index(max_iterations) > 0, "max_iterations", max_iterations, "above 0")
 
     def init(params: PyTree) -> ProjectionState:
         inner_state = inner.init(params)
-        check_optimizer(inner_state, inequality is not None)
-        return initial_state(inner_state, [False] * (equality is not None) + [True] * (inequality is not None))
+        _check_optimizer(inner_state, inequality is not None)
+        return _initial_state(inner_state, ["== 0"] * (equality is not None) + ["<= 0"] * (inequality is not None))
 
     def update(
         updates: PyTree, state: ProjectionState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, ProjectionState]:
         args = _wrappers.constraint_args(params, extra_args)
-        movable = movable_leaves(mask, params, updates)
+        movable = _movable(mask, params, updates)
         grads = freeze(updates, movable)
         own_precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         nothing, inner_state, state = optax.tree.zeros_like(grads), state.inner_state, state.replace(inner_state=None)
 
-        def optimize(sound: Array, grads: PyTree, params: PyTree) -> tuple[PyTree, optax.OptState]:
-            def run() -> tuple[PyTree, optax.OptState]:
-                with jax.default_matmul_precision(own_precision):
-                    updates, new_state = inner.update(grads, inner_state, params, **extra_args)
-                updates = optax.tree.cast_like(freeze(updates, movable), nothing)
-                return updates, _trees.select(_trees.all_finite(updates), new_state, inner_state)
-
-            # A branch lets the update take the gradient's place. Choosing afterwards would keep both in memory.
-            return lax.cond(sound, run, lambda: (grads, inner_state))
+        def run(grads: PyTree) -> tuple[PyTree, optax.OptState]:
+            with jax.default_matmul_precision(own_precision):
+                updates, new_state = inner.update(grads, inner_state, params, **extra_args)
+            updates = optax.tree.cast_like(freeze(updates, movable), nothing)
+            return updates, select(all_finite(updates), new_state, inner_state)
 
         with jax.default_matmul_precision("highest"):
             problem = problem_at(params, movable, equality, inequality, args, axis_name)
+            problem = problem.joined() if is_dense(problem) else problem
             inputs = problem.evaluate(problem.point), grads, state, inner_state
         with solving(inputs):
             linear = linearize(problem.differentiable(), max_iterations)
-            sound = _trees.all_finite(grads) & linear.finite
-            updates, stepped, inner_state = step(
-                problem, linear, grads, params, state, functools.partial(optimize, sound)
-            )
+            sound = all_finite(grads) & linear.finite
+            # A branch lets the update take the gradient's place. Choosing afterwards would keep both in memory.
+            optimize = functools.partial(lax.cond, sound, run, lambda grads: (grads, inner_state))
+            updates, stepped, new_inner_state = step(problem, linear, grads, state, optimize)
         # Waiting for every figure that reads the parameters lets XLA update them in place.
-        figures = stepped.residual, stepped.unmet, stepped.kinked, stepped.altered, stepped.fingerprint
-        sound &= _trees.all_finite((updates, [figure.astype(float) for figure in figures]))
-        state = _trees.select(sound, stepped, state).replace(skipped=counted(state.skipped, ~sound))
-        return _trees.select(sound, updates, nothing), state.replace(inner_state=inner_state)
+        figures = stepped.residual, stepped.unmet, stepped.altered, stepped.fingerprint
+        sound &= all_finite((updates, [figure.astype(float) for figure in figures]))
+        state = select(sound, stepped, state).replace(skipped=plus(state.skipped, ~sound))
+        return select(sound, updates, nothing), state.replace(inner_state=new_inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-ALWAYS: dict[type | tuple[type, ...], str] = {
-    LINE_SEARCHES: (
-        "has a line search, which would leave the constraints as it searches. "
-        "Use a first-order optimizer with a learning rate, such as optax.adam."
-    ),
-    contrib.ScheduleFreeState: (
-        "is schedule-free: the weights that it evaluates are an average, which is not on the constraints. "
-        "Use an optimizer with a decaying schedule, or train with a multiplier and end with alx.project."
-    ),
-    optax.LookaheadState: (
-        "is a lookahead, whose slow weights would not be on the constraints. "
-        "Use its fast optimizer alone, or train with a multiplier and end with alx.project."
-    ),
-    AddsGradient: (
-        "holds alx.constrained, whose gradient would miss the projection. "
-        "Put it outside: alx.constrained(alx.projected(optimizer, ...), ...)."
-    ),
-}
-SAM = (
-    "is SAM, whose gradient from the perturbed point would miss the projection. "
-    "Put it outside: optax.contrib.sam(alx.projected(optimizer, ...), adv_optimizer, opaque_mode=True)."
-)
-WITH_INEQUALITIES: dict[type | tuple[type, ...], str] = {
-    contrib.SAMState: SAM,
-    contrib.DAdaptAdamWState: (
-        "is D-Adaptation, whose learning rate grows without bound when a boundary stops its steps. "
-        "Use optax.contrib.prodigy, which measures the distance really travelled."
-    ),
-}
+def _movable(mask: Mask, params: PyTree, grads: PyTree) -> list[bool]:
+    """For each leaf, whether `mask` lets it move and it has a gradient. An integer's gradient has the dtype float0."""
+    expected, given = _trees.paths(params), _trees.paths(grads)
+    if given != expected:
+        raise ValueError(f"The gradient must match params, whose shapes are {dict(expected)}, but has {dict(given)}.")
+    flags = zip(movable_of_kind(mask, params, jnp.number), jax.tree.leaves(grads), strict=True)
+    return [flag and jnp.result_type(gradient) != jax.dtypes.float0 for flag, gradient in flags]
 
 
-def check_optimizer(state: optax.OptState, has_inequalities: bool) -> None:
-    refuse(state, ALWAYS | WITH_INEQUALITIES if has_inequalities else ALWAYS, "projected")
-    if any(sam.cache is None for _, sam in nodes(state, contrib.SAMState)):  # Opaque: it takes its own gradients.
-        raise ValueError(f"optimizer {SAM}")
+def _check_optimizer(state: optax.OptState, has_inequalities: bool) -> None:
+    """Refuse the optimizers that cannot be projected. They are recognised by the types of their states."""
+    _wrappers.refuse_private(state, "projected")
+    if nodes(state, _wrappers.LINE_SEARCHES):
+        raise ValueError(
+            "optimizer has a line search, which would leave the constraints as it searches. "
+            "Use a first-order optimizer with a learning rate, such as optax.adam."
+        )
+    if nodes(state, (contrib.ScheduleFreeState, optax.LookaheadState)):
+        raise ValueError(
+            "optimizer is schedule-free or a lookahead: its weights are an average, which is not on the constraints. "
+            "Use an optimizer with a decaying schedule, or train with a multiplier and end with alx.project."
+        )
+    if nodes(state, _wrappers.ConstrainedState):
+        raise ValueError(
+            "optimizer holds alx.constrained, whose gradient would miss the projection. "
+            "Put it outside: alx.constrained(alx.projected(optimizer, ...), ...)."
+        )
+    if any(has_inequalities or sam.cache is None for _, sam in nodes(state, contrib.SAMState)):  # None is opaque mode.
+        raise ValueError(
+            "optimizer is SAM, whose gradient from the perturbed point would miss the projection. "
+            "Put it outside: optax.contrib.sam(alx.projected(optimizer, ...), adv_optimizer, opaque_mode=True)."
+        )
+    if has_inequalities and nodes(state, contrib.DAdaptAdamWState):
+        raise ValueError(
+            "optimizer is D-Adaptation, whose learning rate grows without bound when a boundary stops its steps. "
+            "Use optax.contrib.prodigy, which measures the distance really travelled."
+        )
+
+
+def _gradient_step(
+    problem: Problem, linear: Linearization, grads: PyTree, state: ProjectionState, optimize: Optimize
+) -> tuple[PyTree, ProjectionState, optax.OptState]:
+    gradient = problem.take(grads)
+    blocking, binding = _blocking_rows(linear, gradient, 0.0)
+    # Nothing removes the drift of earlier steps, so the whole point counts as the step.
+    unmet = linear.unmet(linear.residuals, problem.resolution(), problem.point, step=problem.point)
+    state = _with_outcome(state, problem, abs(linear.residuals), binding, unmet, blocking.converged)
+    return problem.put(grads, gradient - blocking.change), state, optax.EmptyState()
+
+
+def _projected_step(
+    problem: Problem, linear: Linearization, grads: PyTree, state: ProjectionState, optimize: Optimize
+) -> tuple[PyTree, ProjectionState, optax.OptState]:
+    # The optimizer sees only the part of the gradient that the constraints allow.
+    gradient = problem.take(grads)
+    reach = 2 * linear.precision * state.step_length.astype(gradient.dtype) + problem.resolution()
+    blocking, held = _blocking_rows(linear, gradient, reach)
+    optimize = jax.jit(optimize)  # So that it is traced once, though it is called in two places.
+    updates, inner_state = optimize(problem.put(grads, gradient - blocking.change))
+    step = problem.take(updates)
+    if problem.has_inequalities:
+        step, held = _release(linear, gradient, blocking, step, held, lambda: problem.take(optimize(grads)[0]))
+
+    # The step adds to no violation, to first order, and stops short of each boundary by at least its own error, so
+    # that x ≥ 0 does not end at −1e-9.
+    length, error = step.norm(), linear.precision * abs(step).max()
+    room = where(problem.is_inequality, each(jnp.maximum, linear.slack() * KEPT_ROOM, error), 0)
+    allowing, binding = linear.nearest(step, room - linear.slack(), held=held)
+    # From outside, a row held as an equality could stand in the way back.
+    held = binding & (_distance(linear, linear.residuals) <= reach)
+    end = _retract(problem, linear, step + allowing.change, length, room, held)
+
+    unmet = linear.unmet(end.residuals, end.rounding, problem.point, end.step)
+    converged = blocking.converged & allowing.converged & end.converged
+    state = _with_outcome(state, problem, abs(linear.violated(end.residuals)), binding, unmet, converged)
+    state = _with_step(state, problem, end.step, length)
+    residual = jnp.where(all_finite((end.residuals, length)), state.residual, jnp.inf)
+    return problem.put(updates, end.step), state.replace(residual=residual), inner_state
+
+
+def _blocking_rows(linear: Linearization, gradient: Vector, reach: Array | float) -> tuple[Solution, Vector]:
+    """The part of `gradient` that the constraints block, as the solution's `change`, and the rows that block it.
+
+    An inequality can block if it is broken, or if its boundary is within `reach`.
+    """
+    return linear.nearest(-gradient, where(linear.slack() > reach, -FAR, linear.residuals.zeros()))
+
+
+def _release(
+    linear: Linearization, gradient: Vector, blocking: Solution, step: Vector, held: Vector, whole: Callable[[], Vector]
+) -> tuple[Vector, Vector]:
+    """The step and the held rows, after letting momentum or weight decay take the point off a boundary.
+
+    They must overcome the blocked part of the gradient, which the optimizer has not seen. Its step shows a least rate
+    for that part. Only if they win at that rate is it run again, on the `whole` gradient, to measure its true rate.
+    """
+    blocked, of_step = blocking.change, linear.restricted(held).solve(step, linear.residuals.zeros())
+
+    def leaves_at(rate: Array) -> Array:
+        return (linear.problem.is_inequality & (of_step.multipliers + blocking.multipliers * rate < 0)).any()
+
+    def true_rate() -> Array:
+        """The step per unit of `blocked`: a harmonic mean over the coordinates, which errs on the low side."""
+        slowness = each(ratio, abs(blocked), abs(whole() - step))
+        weight = where(slowness > 0, each(jnp.square, blocked * ratio(1, abs(blocked).max())), 0)
+        return ratio(weight.sum(), weight.dot(slowness))
+
+    least_rate = ratio(jnp.maximum((blocked - gradient).dot(step), 0), gradient.dot(gradient))
+    rate = lax.cond(leaves_at(least_rate), true_rate, lambda: least_rate)
+    return where(leaves_at(rate), step - blocked * rate, step), held & ~leaves_at(rate)
+
+
+class Retraction(NamedTuple):
+    """The best step so far, with its corrections, and the state of the search for more of them."""
+
+    step: Vector
+    residuals: Vector  # At the end of the step.
+    miss: Array  # About how far that is from where it should be.
+    rounding: Array  # The distance that rounding the parameters alone could leave.
+    converged: Array
+    damping: Array
+    go_on: Array
+    iteration: Array
+
+
+def _distance(
+    linear: Linearization, residuals: Vector, room: Vector | float = 0.0, held: Vector | bool = False
+) -> Array:
+    """About how far `residuals` are from leaving at least `room` to each boundary, and exactly that to those `held`."""
+    return jnp.where(all_finite(residuals), linear.violated(linear.distances(residuals) + room, held).norm(), jnp.inf)
+
+
+def _retract(
+    problem: Problem, linear: Linearization, step: Vector, length: Array, room: Vector, held: Vector
+) -> Retraction:
+    """Correct `step`, and halve it until it ends no further out than it began. `length` is the optimizer's own."""
+    start = _distance(linear, linear.residuals)
+
+    def attempt(last: tuple[Array, Retraction]) -> tuple[Array, Retraction]:
+        share = last[0] / 2
+        partial_room = where(held, linear.slack() * (1 - share) + room * share, room)
+        halved = untried._replace(step=last[1].step * 0.5)
+        end = _corrected(problem, linear, halved, length * share, partial_room, held)
+        no_further = _distance(linear, end.residuals) <= start + DRIFT * share * length + end.rounding
+        return share, end._replace(go_on=~no_further & (share > 2.0**-MAX_HALVINGS))
+
+    zero, go_on = jnp.zeros_like(length), linear.finite & jnp.isfinite(length)
+    untried = Retraction(step * 2, linear.residuals, zero, zero, linear.finite, zero, go_on, jnp.ones((), int))
+    return lax.while_loop(lambda last: last[1].go_on, attempt, (zero + 2, untried))[1]
+
+
+def _corrected(
+    problem: Problem, linear: Linearization, untried: Retraction, length: Array, room: Vector, held: Vector
+) -> Retraction:
+    """Gauss-Newton corrections for as long as they help, damped as in Levenberg-Marquardt until one does."""
+
+    def correct(best: Retraction) -> Retraction:
+        solution, _ = linear.nearest(None, linear.distances(best.residuals) + room, best.damping, held)
+        step = best.step + solution.change
+        point = problem.moved(step)
+        residuals = problem.evaluate(point)
+        size, miss = solution.change.norm(), _distance(linear, residuals, room, held)
+        rounding = ratio(problem.rounding(point, solution.change), size) + 1.5 * point.eps * (length + step.norm())
+        promised = best.miss - solution.residual.norm()
+        helped = best.miss - miss > jnp.maximum(0.1 * promised, 0)
+        improved = best._replace(step=step, residuals=residuals, miss=miss)
+        end = select(helped, improved, best._replace(damping=jnp.maximum(8 * best.damping, 1e-4)))
+        go_on = jnp.where(helped, miss < 0.9 * best.miss, best.miss == away)
+        go_on &= (jnp.minimum(size, end.miss) > rounding) & solution.converged & (best.iteration < MAX_CORRECTIONS)
+        converged = best.converged & solution.converged
+        return end._replace(rounding=rounding, converged=converged, go_on=go_on, iteration=best.iteration + 1)
+
+    residuals = problem.evaluate(problem.moved(untried.step))
+    away = _distance(linear, residuals, room, held)
+    first = untried._replace(residuals=residuals, miss=away, go_on=(away > 0) & jnp.isfinite(away))
+    return lax.while_loop(lambda best: best.go_on, correct, first)
+
+
+def _initial_state(inner_state: optax.OptState, bounds: list[str]) -> ProjectionState:
+    sizes = {name: jnp.zeros((), jnp.float32) for name in ("residual", "step_length", "fingerprint")}
+    counts = {name: jnp.zeros((), jnp.int32) for name in ("steps", "skipped", "unconverged", "unmet", "altered")}
+    zeros = (jnp.zeros(len(bounds), dtype) for dtype in (jnp.float32, jnp.int32))
+    roster = status_table([""] * len(bounds), bounds, *zeros)
+    return ProjectionState(**sizes, **counts, binding=jnp.zeros((), bool), roster=roster, inner_state=inner_state)
+
+
+def _with_outcome(
+    state: ProjectionState, problem: Problem, violations: Vector, binding: Vector, unmet: Array, converged: Array
+) -> ProjectionState:
+    """Record where a step ended. `violations` and `binding` are for each row, and `unmet` for each array of rows."""
+    statuses = jnp.where(unmet, VIOLATED, jnp.where(problem.maxima(binding), BINDING, SLACK))
+    return state.replace(
+        residual=violations.max(),
+        steps=plus(state.steps, 1),
+        unconverged=plus(state.unconverged, ~converged),
+        binding=statuses.max() != SLACK,
+        unmet=jnp.where(unmet.any(), plus(state.unmet, 1), 0),
+        roster=status_table(problem.names, problem.bounds, problem.maxima(violations), statuses),
+    )
+
+
+def _with_step(state: ProjectionState, problem: Problem, step: Vector, length: Array) -> ProjectionState:
+    """Remember where `step` leads, and notice if the step before did not lead here."""
+    here = _fingerprint(problem.point)
+    precision = max(float(jnp.finfo(dtype).eps) for dtype in (jnp.float32, *problem.storage))
+    expected, last_length = state.fingerprint.astype(here.dtype), state.step_length.astype(here.dtype)
+    margin = 100 * precision * here + 0.02 * last_length * jnp.sqrt(here)  # The update may be bfloat16.
+    altered = plus(state.altered, (expected > 0) & (abs(here - expected) > margin))
+    return state.replace(altered=altered, step_length=length, fingerprint=_fingerprint(problem.moved(step)))
+
+
+def _fingerprint(point: Vector) -> Array:
+    return jnp.sum((max(point.parts, key=jnp.size) + 0.5) ** 2)  # Constant on neither a sphere nor a simplex.
+
+
+def status_table(names: list[str], bounds: list[str], residuals: Array, statuses: Array) -> StatusTable:
+    """From a name, a bound, a residual and a status for each array of residuals. Arrays may share a name."""
+    shown = list(dict.fromkeys(names))
+    while True:
+        rows = [name if name in shown else OTHERS for name in names]
+        members = {row: np.array(rows) == row for row in rows}
+        lines = [f"{row}\t{', '.join(dict.fromkeys(np.array(bounds)[own]))}" for row, own in members.items()]
+        if len(text := "\n".join(lines).encode()) <= BYTES and len(lines) <= ROWS:
+            break
+        shown = shown[: min(len(shown), ROWS) - 1]
+    table = np.pad(list(members.values()), ((0, ROWS - len(members)), (0, 0)))
+    worst = (jnp.where(table, values[None], 0).max(1) for values in (residuals, statuses))
+    return StatusTable(jnp.asarray(np.frombuffer(text.ljust(BYTES, b"\0"), np.uint8)), *worst)

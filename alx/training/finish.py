@@ -9,12 +9,12 @@ import numpy as np
 
 from alx import _checks, _models
 from alx._trees import PyTree, nodes
+from alx._wrappers import ConstrainedState
 from alx.diagnostics.reporting import Report, Restoration, report
 from alx.diagnostics.rule import named_states, tolerance_of
-from alx.projection.state import ProjectionState
+from alx.projection.transformations import ProjectionState
 from alx.training.evaluation import Point, Problem
 from alx.training.restoration import PATIENCE, Search, equilibrate
-from alx.wrappers.constrained import ConstrainedState
 
 Params = TypeVar("Params")
 

@@ -19,7 +19,7 @@ from alx.diagnostics.tracking import metrics
 from alx.measurement.measurement import checked
 from alx.multipliers.gradients import value_and_grad
 from alx.multipliers.penalty import differentiable
-from alx.projection.state import ProjectionState
+from alx.projection.transformations import ProjectionState
 from alx.wrappers.constrained import constrained
 
 RECORDS = 10  # The entries of the history in each chunk. One is made every 1 to 10 steps.

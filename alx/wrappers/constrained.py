@@ -1,56 +1,53 @@
-"""`constrained`: multipliers carried inside an Optax optimizer's state."""
+"""`constrained`: multipliers carried inside an Optax optimizer's state, with or without a line search."""
 
-import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import struct
 from jax import Array
 from optax import contrib
 
-from alx import _trees, _wrappers
+from alx import _replicas, _trees, _wrappers
 from alx._numerics import plus
 from alx._replicas import AxisName
-from alx._trees import PyTree, edit_nodes, nodes
+from alx._trees import PyTree, all_finite, edit_nodes, nodes, paths, select
+from alx._wrappers import LINE_SEARCHES, ConstrainedState
 from alx.multipliers.gradients import differentiate
+from alx.multipliers.penalty import penalty as penalty_of
 from alx.multipliers.sides import excess_over
-from alx.multipliers.state import DualState, pair_up, with_bound, with_method
+from alx.multipliers.state import DualState, pair_up, with_bound, with_method, with_multiplier
 from alx.multipliers.update import Batch, observe_batch
-from alx.wrappers import line_search
-from alx.wrappers.objective import Penalty, penalised, plus_penalty, without_own
-
-# Optimizers are recognised by the types of their states. Each of these is refused, with this reason.
-REFUSED_WITHOUT_SEARCH = {
-    optax.ScaleByLBFGSState: (
-        "is L-BFGS with no line search, which would take the moves of λ for curvature. "
-        "Leave linesearch at its default, as in optax.lbfgs()."
-    )
-}
-REFUSED_WITH_REPLICAS = {
-    _wrappers.LINE_SEARCHES: (
-        "has a line search, which takes gradients of its own and would not average them over axis_name. "
-        "Leave axis_name out, and shard the batch under jit."
-    )
-}
+from alx.wrappers.method_of_multipliers import OuterIteration, norm, residuals, with_estimated_rho
 
 
-@_wrappers.AddsGradient.register
-class ConstrainedState(NamedTuple):
-    """The state of `constrained`.
+class SearchState(struct.PyTreeNode):
+    """The outer iteration in progress, and the optimizer's own state."""
 
-    Attributes:
-        duals: The dual states, in the structure given.
-        skipped: Steps skipped because a constraint or a gradient was not finite.
-        inner_state: The inner optimizer's state. With a line search, that is at `inner_state.inner_state`,
-            beside the outer iteration in progress, `inner_state.round`.
-    """
+    round: OuterIteration
+    inner_state: optax.OptState
+
+
+class Penalty(NamedTuple):
+    """The penalty as a function of the parameters, with λ fixed."""
 
     duals: PyTree
-    skipped: Array
-    inner_state: optax.OptState
+    values_at: Callable[[PyTree], PyTree]
+    axis_name: AxisName = None
+
+    def at(self, params: PyTree) -> tuple[Array, PyTree]:
+        """The penalty and the violations."""
+        return penalty_of(self.duals, self.values_at(params), axis_name=self.axis_name)
+
+    def with_gradient(self, params: PyTree) -> tuple[Array, PyTree, PyTree]:
+        """The penalty, the violations and the gradient."""
+        (term, violations), gradient = jax.value_and_grad(self.at, has_aux=True, allow_int=True)(params)
+        return term, violations, _replicas.mean_gradient(gradient, self.axis_name)
 
 
 def constrained(
@@ -100,13 +97,16 @@ def constrained(
         )
 
     def init(params: PyTree) -> ConstrainedState:
-        first = [dataclasses.replace(_trees.copy(dual), is_wrapped=True) for dual in given]
+        first = [replace(_trees.copy(dual), is_wrapped=True) for dual in given]
         inner_state = inner.init(params)
-        searches = bool(nodes(inner_state, _wrappers.LINE_SEARCHES))
-        refused: dict[Any, str] = {} if axis_name is None else REFUSED_WITH_REPLICAS
-        _wrappers.refuse(inner_state, refused if searches else REFUSED_WITHOUT_SEARCH, "constrained")
-        if searches:
-            inner_state = line_search.initial_state(inner_state, params, len(first))
+        _wrappers.refuse_private(inner_state, "constrained")
+        if nodes(inner_state, LINE_SEARCHES):
+            inner_state = _initial_search(inner_state, params, len(first), axis_name)
+        elif nodes(inner_state, optax.ScaleByLBFGSState):
+            raise ValueError(
+                "optimizer is L-BFGS with no line search, which would take the moves of λ for curvature. "
+                "Leave linesearch at its default, as in optax.lbfgs()."
+            )
         return ConstrainedState(structure.unflatten(first), jnp.zeros((), jnp.int32), inner_state)
 
     def update(
@@ -114,15 +114,15 @@ def constrained(
     ) -> tuple[PyTree, ConstrainedState]:
         args = _wrappers.constraint_args(params, extra_args)
         duals = structure.unflatten(map(_with_settings, structure.flatten_up_to(state.duals), given))
-        penalty = Penalty(duals, lambda point: _wrappers.call(constraint_fn, point, args), axis_name)
-        step = line_search.step if isinstance(state.inner_state, line_search.SearchState) else _step
+        penalty = Penalty(duals, lambda point: constraint_fn(point, *args), axis_name)
+        step = _search_step if isinstance(state.inner_state, SearchState) else _step
         steps, inner_state, duals, is_finite = step(inner, updates, state.inner_state, params, penalty, extra_args)
-        if _trees.paths(duals) == _trees.paths(state.duals):
+        if paths(duals) == paths(state.duals):
             # A wrapper that is built at every step has new function objects each time. jit and scan would take the
             # state for one of another type, so it keeps the static part that it came with.
             duals = jax.tree.unflatten(jax.tree.structure(state.duals), jax.tree.leaves(duals))
-        return _trees.select(is_finite, steps, optax.tree.zeros_like(steps)), ConstrainedState(
-            duals, plus(state.skipped, ~is_finite), _trees.select(is_finite, inner_state, state.inner_state)
+        return select(is_finite, steps, optax.tree.zeros_like(steps)), ConstrainedState(
+            duals, plus(state.skipped, ~is_finite), select(is_finite, inner_state, state.inner_state)
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -159,9 +159,9 @@ def _step(
         jax.tree.map(_trainable, trained, updates),
         duals,
         axis_name,
-        functools.partial(plus_penalty, updates),
+        functools.partial(_plus_penalty, updates),
     )
-    is_finite = _trees.all_finite((found.penalty, found.grads))
+    is_finite = all_finite((found.penalty, found.grads))
 
     # On some steps SAM holds the parameters at a perturbed point. The bound is not about that point.
     sams = [sam for _, sam in nodes(state, contrib.SAMState)]
@@ -171,7 +171,7 @@ def _step(
         duals, found.violations, batch, found.readings, axis_name=axis_name, fallback_cadence=1, use_batch=use_batch
     )
 
-    extra = penalised(without_own(extra_args) if sams else extra_args, penalty, found.penalty, found.grads)
+    extra = _penalised(_without_own(extra_args) if sams else extra_args, penalty, found.penalty, found.grads)
     steps, state = inner.update(found.grads, _without_false_plateau(state, duals), params, **extra)
     return steps, state, duals, is_finite
 
@@ -196,3 +196,171 @@ def _has_settled(dual: DualState) -> Array:
     history = dual.history
     excess = excess_over(dual.kind, dual.bound, history.level, history.level)
     return jnp.all(jnp.where(dual.multiplier == 0, excess, abs(excess)) <= history.roughness)
+
+
+def _plus_penalty(gradient: PyTree, penalty_gradient: PyTree, weight: Array | float = 1.0) -> PyTree:
+    """weight·gradient + penalty_gradient, in the dtypes of `gradient`.
+
+    `gradient` follows Optax, and `penalty_gradient` JAX. For a complex parameter, each is the other's conjugate.
+    """
+
+    def add(gradient: Array, other: Array) -> Array:
+        other = other.conj() if _trees.is_inexact(other) else jnp.zeros(other.shape)
+        if jnp.result_type(gradient) == jax.dtypes.float0:
+            return other
+        gradient = jnp.asarray(gradient, None if _trees.is_inexact(gradient) else float)
+        return jnp.asarray(weight, gradient.dtype) * gradient + other.astype(gradient.dtype)
+
+    return jax.tree.map(add, gradient, penalty_gradient)
+
+
+def _penalised(extra_args: dict[str, Any], fixed: Penalty, term: Array, grads: PyTree) -> dict[str, Any]:
+    """The extra arguments of `update`, with the penalty in each that stands for the objective.
+
+    `term` is the penalty at the present parameters, and `grads` the gradient with the penalty's in it.
+    """
+
+    def of_value(function: Callable[..., Array]) -> Callable[..., Array]:
+        @functools.wraps(function)  # A line search reads the signature.
+        def objective(params: PyTree, *args: Any, **kwargs: Any) -> Array:
+            return jnp.asarray(function(params, *args, **kwargs), term.dtype) + fixed.at(params)[0]
+
+        return objective
+
+    def of_gradient(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        return lambda params, *args: _plus_penalty(function(params, *args), fixed.with_gradient(params)[2])
+
+    forms: dict[str, Callable[[Any], Any]] = {
+        "value": lambda value: jnp.asarray(value, term.dtype) + term,
+        "grad": lambda _: grads,
+        "value_fn": of_value,
+        "obj_fn": of_value,
+        "grad_fn": of_gradient,
+    }
+    return extra_args | {
+        name: form(extra_args[name]) for name, form in forms.items() if extra_args.get(name) is not None
+    }
+
+
+def _without_own(extra_args: dict[str, Any]) -> dict[str, Any]:
+    """The extra arguments without those of `constrained`, for an optimizer that refuses any that it does not know."""
+    return {
+        name: given for name, given in extra_args.items() if name not in ("constraint_args", "num_examples", "loss")
+    }
+
+
+def _initial_search(inner_state: optax.OptState, params: PyTree, states: int, axis_name: AxisName) -> SearchState:
+    """The state around an optimizer's own. The optimizer's caches must have the structure of the parameters."""
+    if axis_name is not None:
+        raise ValueError(
+            "optimizer has a line search, which takes gradients of its own and would not average them over axis_name. "
+            "Leave axis_name out, and shard the batch under jit."
+        )
+    caches = [node.params for _, node in nodes(inner_state, optax.ScaleByLBFGSState)]
+    caches += [node.grad for _, node in nodes(inner_state, LINE_SEARCHES) if node.grad is not None]
+    if any(paths(cache) != paths(params) for cache in caches):
+        raise ValueError(
+            "optimizer has L-BFGS or a line search inside optax.masked, optax.partition or optax.flatten, where "
+            "constrained cannot add the penalty to its memory. Give it the parameters as they are. To freeze some, "
+            "leave them out of params and close over them."
+        )
+    return SearchState(OuterIteration.first(states), inner_state)
+
+
+def _search_step(
+    inner: optax.GradientTransformationExtraArgs,
+    updates: PyTree,
+    state: SearchState,
+    params: PyTree,
+    given: Penalty,
+    extra_args: dict[str, Any],
+) -> tuple[PyTree, SearchState, PyTree, Array]:
+    """The step, the next state, the next duals, and whether the objective and its gradient were finite at `params`.
+
+    The optimizer caches the objective's value and gradient between steps, but the penalty changes whenever λ or the
+    bound does. So the penalty is subtracted from the cache after each step, and the present one added before the next.
+    `optax.value_and_grad_from_state` then returns the loss alone, and L-BFGS compares gradients of one objective.
+    """
+    if any(extra_args.get(name) is None for name in ("value", "value_fn")):
+        raise TypeError(
+            "optimizer has a line search, which needs the loss: "
+            "call update(grads, opt_state, params, value=loss, grad=grads, value_fn=loss_fn)."
+        )
+    entries, structure = pair_up(given.duals, None, "duals")
+    duals = [dual for _, dual, _ in entries]
+
+    def values_at(point: PyTree) -> list[PyTree]:
+        return [value for _, _, value in pair_up(given.duals, given.values_at(point), "constraint_value")[0]]
+
+    # A line search passes `value_fn` those extra arguments that its signature names.
+    named = inspect.signature(extra_args["value_fn"]).parameters
+    passed = {name: extra_args[name] for name in named if name in extra_args}
+    loss_at = functools.partial(extra_args["value_fn"], **passed)
+    outer = with_estimated_rho(state.round, duals, loss_at, values_at, params, updates)
+    penalty = Penalty(outer.augmented(duals), values_at)
+
+    # The optimizer takes a step on the loss plus the penalty.
+    term, before, gradient = penalty.with_gradient(params)
+    grads = _plus_penalty(updates, gradient)
+    extra = _penalised(_without_own(extra_args), penalty, term, grads) | passed
+    steps, inner_state = inner.update(grads, _with_penalty(state.inner_state, params, gradient, grads), params, **extra)
+    objective = nodes(inner_state, LINE_SEARCHES)[0][1].value.astype(float)
+
+    # The step is rejected if its end is not finite or is far outside.
+    term, after, gradient = penalty.with_gradient(optax.apply_updates(params, steps))
+    residual_before, residual = (residuals(penalty.duals, seen) for seen in (before, after))
+    rejected = ~all_finite((steps, objective, term, gradient)) | outer.runs_away(residual_before, residual)
+    residual = jnp.where(rejected, residual_before, residual)
+    idle = (residual == 0) & jnp.stack([~dual.multiplier.any() for dual in duals])
+    following, is_over = outer.after(extra["value"] - objective, norm(grads), term, residual, rejected, idle)
+
+    # Every step is observed, for the report, but λ moves only at the end of an outer iteration.
+    batch = Batch.of(1, False, jnp.where(rejected, jnp.asarray(extra_args["value"], float), objective - term))
+    is_finite = all_finite((extra["value"], grads))
+    moved, _ = observe_batch(
+        outer.augmented(duals, is_over), select(rejected, before, after), batch, use_batch=is_finite
+    )
+    return (
+        select(rejected, optax.tree.zeros_like(steps), steps),
+        SearchState(following, _without_penalty(inner_state, term, gradient, rejected, is_over)),
+        structure.unflatten(map(_with_own_method, moved, duals)),
+        is_finite,
+    )
+
+
+def _with_own_method(moved: DualState, own: DualState) -> DualState:
+    """The moved state with its own method back, ready to go on from the new λ under another optimizer."""
+    state = replace(moved, method=own.method, memory=own.memory, shared_memory=own.shared_memory)
+    return with_multiplier(replace(state, side_multiplier=own.side_multiplier), moved.side_multiplier)
+
+
+def _without_penalty(
+    state: optax.OptState, term: Array, gradient: PyTree, rejected: Array, is_over: Array
+) -> optax.OptState:
+    """Subtract the penalty and its gradient from the caches. After a rejected step, empty the caches instead."""
+
+    def search(node: Any) -> Any:
+        grad = None if node.grad is None else jax.tree.map(lambda g, p: g - p.astype(g.dtype), node.grad, gradient)
+        value = jnp.where(rejected, jnp.inf, node.value - term.astype(node.value.dtype))
+        # A search that has stalled shrinks its step size toward 0. The next outer iteration must not inherit that.
+        return node._replace(value=value, grad=grad, learning_rate=jnp.where(is_over, 1, node.learning_rate))
+
+    def memory(node: optax.ScaleByLBFGSState) -> optax.ScaleByLBFGSState:
+        empty = optax.tree.zeros_like(node)._replace(count=node.count, params=node.params)
+        of_loss = _plus_penalty(node.updates, optax.tree.scale(-1, gradient))
+        return select(rejected, empty, node._replace(updates=of_loss))
+
+    return edit_nodes(edit_nodes(state, LINE_SEARCHES, search), optax.ScaleByLBFGSState, memory)
+
+
+def _with_penalty(state: optax.OptState, params: PyTree, gradient: PyTree, grads: PyTree) -> optax.OptState:
+    """Add the penalty's gradient to the last gradient that L-BFGS remembers.
+
+    If the parameters have not moved, that becomes `grads` exactly. Any difference would look like infinite curvature.
+    """
+
+    def memory(node: optax.ScaleByLBFGSState) -> optax.ScaleByLBFGSState:
+        has_not_moved = jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, params, node.params))).all()
+        return node._replace(updates=select(has_not_moved, grads, _plus_penalty(node.updates, gradient)))
+
+    return edit_nodes(state, optax.ScaleByLBFGSState, memory)

@@ -127,6 +127,7 @@ def test_format_2_opens_with_every_number_that_is_still_kept():
         close((new["window"], new["clock"]), (rows["window"], shared["clock"]), 0)
         if name != "auto":
             close((new["memory"], new["method"]), (rows["memory"], shared["method"]), 0)
+    del saved["opt_state"]["0"]["kinked"], saved["opt_state"]["0"]["force"]
     close((restored["best"], restored["opt_state"]["0"]), (saved["best"], saved["opt_state"]["0"]), 0)
 
 

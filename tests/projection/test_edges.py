@@ -1,4 +1,4 @@
-"""Boundaries that a loss cannot touch, kinks, and what the report says of them."""
+"""Boundaries that a loss cannot touch, and what the report says of each constraint."""
 
 import jax
 import jax.numpy as jnp
@@ -33,18 +33,6 @@ def test_no_step_lands_on_zero_where_an_entropy_has_no_gradient(size):
     assert path.min() > 0 and state.skipped == 0
     close(path[-1], jax.nn.softmax(-energies), 1e-3)
     assert alx.report(state).feasible and not alx.report(state).findings
-
-
-@pytest.mark.parametrize(
-    ("norm", "shape"),
-    [(lambda w: abs(w).sum(), 20), pytest.param(lambda w: jnp.linalg.norm(w, 2), (6, 6), marks=pytest.mark.slow)],
-    ids=["L1", "spectral"],
-)
-def test_a_kink_is_named_with_what_to_use(norm, shape):
-    start, target = np.random.default_rng(0).normal(size=(2, *np.atleast_1d(shape)))
-    tx = alx.projected(ADAM, inequality=lambda w: norm(w) - 1)
-    (finding,) = alx.report(descend(tx, toward(target), jnp.asarray(start / 50), STEPS)[1]).findings
-    assert "kink" in finding and "projection_l1_ball" in finding and "singular values" in finding
 
 
 def test_no_absolute_distance_decides_what_is_met():

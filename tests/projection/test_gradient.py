@@ -8,8 +8,6 @@ import pytest
 from scipy import linalg
 
 import alx
-from alx.projection import linearization
-from alx.projection.linearization import MatrixFree
 from tests.helpers import close, descend, optimised, toward
 
 
@@ -116,15 +114,13 @@ def test_a_solve_that_runs_out_of_iterations_is_reported():
     assert "did not converge" in str(alx.report(state))
 
 
-def test_many_constraints_take_a_few_copies_of_the_parameters(monkeypatch):
-    built = []
-    monkeypatch.setattr(linearization, "MatrixFree", lambda *args: built.append(1) or MatrixFree(*args))
+def test_many_constraints_take_a_few_copies_of_the_parameters():
     tx, w = (
         alx.projected(optax.sgd(0.1), lambda w: (w**2).sum(1) - 1),
         jax.ShapeDtypeStruct((16_384, 512), jnp.float32),
     )
     memory = optimised(jax.jit(tx.update).lower(w, tx.init(w), w)).memory_analysis()
-    assert built and memory.temp_size_in_bytes < 12 * 4 * 16_384 * 512
+    assert memory.temp_size_in_bytes < 12 * 4 * 16_384 * 512
 
 
 def test_a_problem_too_large_is_refused_with_its_size():
@@ -134,8 +130,8 @@ def test_a_problem_too_large_is_refused_with_its_size():
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="the XLA of JAX 0.7 fuses less")
-def test_one_constraint_on_every_parameter_takes_four_copies_of_them():
-    """The normal, the gradient and the step, and one more to keep the old state until the update is found finite."""
+def test_one_constraint_on_every_parameter_takes_five_copies_of_them():
+    """The normal, the gradient, the step and its trial, and the old state until the update is found finite."""
     tx = alx.projected(optax.adam(1e-3), lambda p: optax.tree.norm(p, squared=True) - 1)
     params = [jax.ShapeDtypeStruct((1024, 1024 + i), jnp.float32) for i in range(4)]
 
@@ -145,4 +141,4 @@ def test_one_constraint_on_every_parameter_takes_four_copies_of_them():
 
     lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, jax.eval_shape(tx.init, params))
     memory = optimised(lowered).memory_analysis()
-    assert memory.temp_size_in_bytes < 4.5 * 4 * sum(w.size for w in params)
+    assert memory.temp_size_in_bytes < 5.5 * 4 * sum(w.size for w in params)

@@ -7,17 +7,17 @@ import pytest
 from flax import serialization
 
 import alx
-from alx.projection.state import status_table
+from alx.projection.transformations import SLACK, VIOLATED, status_table
 
 
 @pytest.mark.parametrize(("length", "shown"), [(3, 31), (300, 3)], ids=["many", "long"])
 def test_names_that_do_not_fit_share_a_row_which_shows_their_worst(length, shown):
     names = [f"{i:0{length}}" for i in range(40)]
     *first, last = status_table(
-        names, [False] * 39 + [True], jnp.arange(40.0), 2 * (jnp.arange(40) == 35).astype(int)
+        names, ["== 0"] * 39 + ["<= 0"], jnp.arange(40.0), 2 * (jnp.arange(40) == 35).astype(int)
     ).entries()
-    assert first == [(names[i], "== 0", i, "slack") for i in range(shown)]
-    assert last == ("others", "== 0, <= 0", 39, "violated")
+    assert first == [(names[i], ("== 0", i, SLACK)) for i in range(shown)]
+    assert last == ("others", ("== 0, <= 0", 39, VIOLATED))
 
 
 def test_a_state_of_format_1_opens_with_its_verdict():

@@ -1,7 +1,6 @@
 """Flax NNX and Equinox models as `params`: split into arrays that JAX can transform, and merged again."""
 
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,24 +10,26 @@ from alx._trees import PyTree, edit_nodes, name_of, nodes
 NNX, EQUINOX = "flax.nnx", "equinox"
 
 
-class Parts(NamedTuple):
-    """What `split` returns. `merge(trainable, state)` builds a new model that shares no variable with the old one."""
+class Merge(NamedTuple):
+    """Builds a new model from its arrays. It is equal for models of one structure, so it can be a static argument."""
 
-    trainable: PyTree  # What the library's own gradient function differentiates. The gradient has this structure.
-    state: PyTree  # The other arrays, such as BatchNorm's statistics and Dropout's random stream.
-    merge: Callable[[PyTree, PyTree], PyTree]
+    structure: Any  # The pytree above the members.
+    members: tuple[tuple[str | None, Any], ...]  # Each member's library, and what it holds besides arrays.
+
+    def __call__(self, trainable: PyTree, state: PyTree) -> PyTree:
+        arrays = zip(self.members, self.structure.flatten_up_to(trainable), state, strict=True)
+        return self.structure.unflatten([_merge_member(*member, *parts) for member, *parts in arrays])
 
 
-def split(tree: PyTree) -> Parts:
-    """Split a model, or a pytree that holds models. All that is outside a model is trainable."""
+def split(tree: PyTree) -> tuple[PyTree, PyTree, Merge]:
+    """Split a model, or a pytree that holds models, into what is trainable, its state, and their `Merge`.
+
+    Trainable is what the library's own gradient function differentiates, and all that is outside a model. The state is
+    the other arrays, such as BatchNorm's statistics and Dropout's random stream.
+    """
     members, structure = _members(tree)
-    trainables, states, merges = zip(*map(_split_member, members), strict=True)
-
-    def merge(trainable: PyTree, state: PyTree) -> PyTree:
-        arrays = zip(merges, structure.flatten_up_to(trainable), state, strict=True)
-        return structure.unflatten([merge_member(*parts) for merge_member, *parts in arrays])
-
-    return Parts(structure.unflatten(trainables), states, merge)
+    trainables, states, statics = zip(*map(_split_member, members), strict=True)
+    return structure.unflatten(trainables), states, Merge(structure, statics)
 
 
 def update(tree: PyTree, state: PyTree) -> None:
@@ -67,14 +68,22 @@ def _variables(model: Any) -> set[int]:
     return {id(node) for _, node in sys.modules[NNX].iter_graph(model) if isinstance(node, _class(NNX, "Variable"))}
 
 
-def _split_member(member: Any) -> Parts:
+def _split_member(member: Any) -> tuple[PyTree, PyTree, tuple[str | None, Any]]:
     if isinstance(member, _class(NNX, "Pytree")):
-        nnx = sys.modules[NNX]
-        graph, trainable, state = nnx.split(member, nnx.Param, ...)
-        return Parts(trainable, state, lambda *arrays: nnx.merge(graph, *arrays, copy=True))
+        graph, trainable, state = sys.modules[NNX].split(member, _class(NNX, "Param"), ...)
+        return trainable, state, (NNX, graph)
     if isinstance(member, _class(EQUINOX, "Module")):
         equinox = sys.modules[EQUINOX]
         trainable, rest = equinox.partition(member, equinox.is_inexact_array)
         state, static = equinox.partition(rest, equinox.is_array)
-        return Parts(trainable, state, lambda *arrays: equinox.combine(*arrays, static))
-    return Parts(member, None, lambda trainable, _: trainable)
+        leaves, structure = jax.tree.flatten(static)  # A model that holds a list cannot be hashed as it is.
+        return trainable, state, (EQUINOX, (structure, tuple(leaves)))
+    return member, None, (None, None)
+
+
+def _merge_member(library: str | None, static: Any, trainable: PyTree, state: PyTree) -> PyTree:
+    if library == NNX:
+        return sys.modules[NNX].merge(static, trainable, state, copy=True)
+    if library == EQUINOX:
+        return sys.modules[EQUINOX].combine(trainable, state, jax.tree.unflatten(*static))
+    return trainable

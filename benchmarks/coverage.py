@@ -5,6 +5,7 @@ linear model's positive rate in a group is a normal tail. Run from the repositor
 """
 
 import contextlib
+import functools
 from unittest import mock
 
 import jax
@@ -13,7 +14,7 @@ from scipy import stats
 
 import alx
 from alx import rates
-from alx.training import evaluation, finish
+from alx.training import evaluation
 
 REPEATS, FEATURES, CONFIDENCE = 200, 50, 0.95
 SHARES, SHIFTS = np.array([0.6, 0.3, 0.1]), np.array([0.0, 1.0, 0.5])
@@ -70,15 +71,16 @@ def reports(name, kind, params, rows, bounds):
 
 
 def finishes(name, kind, params, rows, bound, split=True):
-    """`alx.finish` on fresh samples. They share one `Problem`, only so that it compiles once for all the repeats."""
+    """`alx.finish` on fresh samples. The new function object is compiled anew, and so sees the patch."""
     (measure, truth), random, dual = MEASURES[kind], np.random.default_rng(0), dual_for(kind, bound)
-    problem = evaluation.Problem(params, measure, dual, CONFIDENCE, batches=[sample(random, rows)])
+    measure = functools.partial(measure)
     unsplit = contextlib.nullcontext() if split else mock.patch.object(evaluation, "part_of", lambda whole, _: whole)
     said, held = [], []
-    with unsplit, mock.patch.object(finish, "Problem", lambda *_: problem):
+    with unsplit:
         for _ in range(REPEATS):
-            problem.batches = [(jax.device_put(sample(random, rows)),)]
-            finished, report = alx.finish(params, measure, dual, CONFIDENCE, progress=False)
+            finished, report = alx.finish(
+                params, measure, dual, CONFIDENCE, batches=[sample(random, rows)], progress=False
+            )
             said.append(bool(report))
             held.append(np.max(abs(truth(true_rates(finished)))) <= bound)
     show(f"finish: {name}" + ("" if split else ", rows not split"), said, held)

@@ -3,17 +3,15 @@
 Run from the repository's root, with no compilation cache: python -m benchmarks.fit_speed [first_call] [steps] [tries]
 """
 
-import functools
 import itertools
 import time
+from unittest import mock
 
 import jax
 import numpy as np
 import optax
-from tqdm import tqdm
 
 import alx
-from alx.training.loop import Loop
 from benchmarks import timing
 from examples import adult, adult_data
 
@@ -65,6 +63,16 @@ def by_hand(terms, params, duals, optimizer, data, batch_size):
     return train
 
 
+def by_fit(terms, params, duals, optimizer, data, batch_size):
+    """`fit` up to where it calls `finish`."""
+
+    def train():
+        with mock.patch("alx.training.fit._finish", lambda job, result, *_: result):
+            return alx.fit(terms, params, duals, optimizer, STEPS, data, batch_size=batch_size, progress=False).params
+
+    return train
+
+
 def steps():
     """Training alone, once compiled: `fit`'s loop with its history, against the scan."""
     data = jax.device_put(adult_data.load()[0])
@@ -72,9 +80,7 @@ def steps():
     mlp = adult.terms, weights, {"gap": alx.between(-0.02, 0.02)}, adult.tx
     print("| Model | Batch | Scan, ms a step | fit against the scan |")
     for name, job, size in (("linear", linear_job(data), BATCH), ("MLP", mlp, BATCH), ("MLP", mlp, 4 * BATCH)):
-        terms, params, duals, optimizer = job
-        loop = Loop(terms, params, optimizer, STEPS, data, size, None)
-        cases = by_hand(*job, data, size), functools.partial(loop.train, duals, tqdm(disable=True))
+        cases = by_hand(*job, data, size), by_fit(*job, data, size)
         scan, fit = np.array([[cpu_time(case)[0] for case in cases] for _ in range(ROUNDS + 1)])[1:].T
         print(f"| {name} | {size} | {1e3 * np.median(scan) / STEPS:.3f} | {np.median(fit / scan):.2f}× |")
 

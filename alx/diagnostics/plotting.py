@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from alx.training.fit import Fit
-from alx.training.frontier import Frontier
+from alx.training.fit import Fit, Frontier
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -85,19 +84,10 @@ def _draw_frontier(axes: "Axes", frontier: Frontier) -> None:
 
 
 def _draw_value(axes: "Axes", steps: Any, value: Any, bounds: list[Any]) -> None:
-    width = len(value) // 40
-    noisy = width > 1 and np.nanmedian(abs(np.diff(value))) > 0.2 * np.nanmedian(
-        abs(value[width:] - value[:-width])
-    ) + (1e-3 * np.nanstd(value))
-    axes.plot(steps, value, color="C0", alpha=0.25 if noisy else 1, label="value")
-    if noisy:
-        kernel = np.ones(width) / width
-        axes.plot(
-            np.convolve(steps, kernel, "valid"),
-            np.convolve(value, kernel, "valid"),
-            color="C0",
-            label="running mean",
-        )
+    width = len(value) // 40  # That of the running mean, which shows the level of a noisy value.
+    axes.plot(steps, value, color="C0", alpha=0.25 if width > 1 else 1, label="value")
+    if width > 1:
+        axes.plot(*(np.convolve(x, np.ones(width) / width, "valid") for x in (steps, value)), "C0", label="mean")
     for i, bound in enumerate(bounds):
         axes.plot(steps, bound, "k--", linewidth=1, label="_" * i + "bound")
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, borderaxespad=0)

@@ -85,7 +85,7 @@ def value_and_grad(terms: Callable[..., Any], has_aux: bool = False, axis_name: 
         def evaluate(trainable: PyTree) -> tuple[Array, PyTree, Any]:
             model, args, kwargs = merge((trainable, *others), model_state)
             loss, values, *aux = _returned(terms(model, *args, **kwargs), has_aux)
-            return _pooled_loss(loss, axis_name), values, (_models.split((model, args, kwargs)).state, *aux)
+            return _pooled_loss(loss, axis_name), values, (_models.split((model, args, kwargs))[1], *aux)
 
         found = differentiate(evaluate, trainable, duals, axis_name, loss_scale=loss_scale)
         _models.update((params, args, kwargs), found.aux[0])

@@ -1,29 +1,46 @@
-"""`fit`: train with `value_and_grad`, then `finish`, and keep the best of the tries."""
+"""`fit`, which trains, finishes and keeps the best of its tries, and `frontier`, which does so for several bounds.
 
+The steps run in compiled chunks. JAX keeps those programs for later calls with the same `terms` and optimizer.
+"""
+
+import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import keystr
 from tqdm import tqdm
 
-from alx import _models
+from alx import _models, _trees, _wrappers
 from alx._trees import PyTree, edit_nodes, is_inexact, nodes
-from alx.diagnostics.reporting import Report, report
-from alx.diagnostics.rule import alpha_of
+from alx.diagnostics.reporting import Report, _aligned, report
+from alx.diagnostics.rule import alpha_of, named_states
+from alx.diagnostics.tracking import metrics
 from alx.methods.auto import Auto, auto
+from alx.multipliers.gradients import _pooled_loss, _returned, value_and_grad
 from alx.multipliers.state import DualState
+from alx.projection.transformations import ProjectionState
 from alx.training.finish import finish
-from alx.training.loop import History, Loop, as_arrays, columns_of, count, states_of, with_plain_loss
+from alx.wrappers.constrained import constrained
 
 SAMPLES = 32  # The batches on which a model is finished and judged, when they are drawn at random.
+MEMORY = 2**30  # The bytes of temporaries that one evaluation of a trained model may take.
+ENTRIES, LONGEST_INTERVAL = 300, 10  # The history has about this many entries, and at least one in so many steps.
+SHORT, LONG = 10, 100  # The entries that a chunk makes. It is long for light steps, so that the host's time is hidden.
+LIGHT_BATCH, LIGHT_WORK = 2**11, 2**22  # The most rows, and rows times parameters, of a light step.
+UNFINISHED = "The model is not finished, because "
+NEEDS_OBJECTIVE = (*_wrappers.LINE_SEARCHES, optax.contrib.ReduceLROnPlateauState, optax.contrib.MomoState)
+
+History = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +70,46 @@ class Fit:
 
     def __repr__(self) -> str:
         return f"Loss {self.loss:.5g}{f', with auto(**{self.setting})' if self.setting else ''}\n{self.report}"
+
+
+class Run(NamedTuple):
+    trainable: PyTree
+    model_state: PyTree
+    opt_state: optax.OptState
+    duals: PyTree
+
+
+@dataclass(frozen=True)
+class Job:
+    """The static argument of the compiled programs. The bounds, the settings, the data and the key are not in it."""
+
+    terms: Callable[..., Any]
+    optimizer: optax.GradientTransformation
+    merge: _models.Merge
+    steps: int
+    interval: int  # The steps between two entries of the history.
+    entries: int  # Those that a chunk makes.
+    draw: Callable[[PyTree, Array, Array], PyTree] | None
+    rows: int  # Those of the data, or 1 if it holds no arrays.
+    batch_size: int
+    searches: bool  # Whether the optimizer has a line search.
+    mesh: Mesh | None
+
+    def call(self, model: PyTree, batch: PyTree, key: Array, train: bool) -> Any:
+        """`terms` on a batch, with those of the keywords `key` and `train` that it names."""
+        args, signature = (model,) if batch is self.draw is None else (model, batch), inspect.signature(self.terms)
+        named = {"key", "train"} & (signature.parameters.keys() - signature.bind_partial(*args).arguments)
+        result = self.terms(*args, **{name: jax.random.fold_in(key, 1) if name == "key" else train for name in named})
+        loss, values = _returned(result, has_aux=False)
+        return _pooled_loss(loss, None), values
+
+    def __call__(self, model: PyTree, piece: tuple[Array, Array, PyTree]) -> tuple[Array, PyTree]:
+        """The `terms` that `finish` is given. A piece is the run's key, a number, and rows, which are drawn if None."""
+        key, number, batch = piece
+        model, key = _retracted(self, model)[0], jax.random.fold_in(key, self.steps + number)
+        if self.draw and batch is None:  # Each model draws from the same key, so that a rollout follows the model.
+            batch = lax.stop_gradient(self.draw(model, jax.random.fold_in(key, 0), jnp.int32(self.steps - 1)))
+        return self.call(model, batch, key, train=False)
 
 
 def fit(
@@ -98,43 +155,249 @@ def fit(
         >>> print(f"{result.params:.2f} {result.loss:.1f} {result.report.feasible}")
         1.00 4.0 True
     """
-    loop = Loop(terms, params, optimizer, steps, data, batch_size, key)
-    return fit_with(loop, duals, tries, held_out, confidence, progress)
-
-
-def fit_with(loop: Loop, duals: PyTree, tries: int, held_out: PyTree, confidence: float | None, progress: bool) -> Fit:
-    """`fit`, with a loop that `frontier` can use again for other bounds."""
-    for path, columns in columns_of(held_out).items():
-        if columns != loop.columns.get(path, columns):
-            raise ValueError(f"held_out{path} has the columns {columns}. Give it those of data, {loop.columns[path]}.")
-    held_out, settings, results = as_arrays("held_out", held_out), _settings(loop, duals, tries), []
-    if (held_out is None) != (confidence is None):
-        raise ValueError("A claim about new data needs both held_out and a confidence, such as confidence=0.95.")
+    for name, given in {"steps": steps, "tries": tries, "batch_size": 1 if batch_size is None else batch_size}.items():
+        if not isinstance(given, int | np.integer) or given < 1:
+            raise ValueError(f"{name} must be a positive integer, but got {given!r}.")
+    arrays = None if callable(data) else _as_arrays("data", data)
+    job = _job(terms, params, optimizer, int(steps), data, arrays, batch_size)
+    key = jax.random.key(key or 0) if isinstance(key, int | np.integer | None) else key
+    settings, sample = _settings(job, duals, tries), _held_out(held_out, data, confidence)
     if confidence is not None:
-        if not loop.draw and len({jax.tree.structure(held_out), jax.tree.structure(loop.arrays)}) > 1:
-            raise ValueError("held_out must have the structure of data, and the same names= in any categorical column.")
         alpha_of(duals, confidence)  # This refuses a bad confidence before the run, not after it.
-    with tqdm(total=tries * loop.steps, unit="step", disable=not progress) as bar:
+    arrays, results = jax.device_put(arrays), []
+    with tqdm(total=tries * job.steps, unit="step", disable=not progress) as bar:
         for setting in settings:
             change = operator.methodcaller("replace", **{name: getattr(auto(**setting), name) for name in setting})
-            run, history, stopped = loop.train(edit_nodes(duals, Auto, change), bar)
-            model, loss = loop.parts.merge(*run[:2]), float(np.mean(history.get("loss", [np.nan])[-10:]))
-            result = Fit(model, run.duals, run.opt_state, Report({}, ()), history, loss, setting, stopped)
-            results.append(_finish(loop, result, loop.arrays, None))
+            result, rows_at_once = _train(job, params, edit_nodes(duals, Auto, change), arrays, key, bar)
+            results.append(_finish(job, replace(result, setting=setting), arrays, key, rows_at_once, None))
             if results[-1].stopped == "interrupted":
                 break
     best = min(results, key=_rank)
     best = replace(best, stopped="interrupted") if results[-1].stopped == "interrupted" else best
     # The try is chosen without the held-out rows, so the claim needs no correction for that choice.
-    return best if held_out is None else _finish(loop, best, held_out, confidence)
+    return best if sample is None else _finish(job, best, sample, key, rows_at_once, confidence)
 
 
-def _settings(loop: Loop, duals: PyTree, tries: int) -> list[dict[str, Any]]:
+class Frontier(tuple[Fit, ...]):
+    """What `frontier` returns: a `Fit` for each set of bounds, in the order given. It prints as a table.
+
+    Attributes:
+        name: The first constraint whose bound differs between the sets.
+        bounds: That constraint's bound in each set. Of several numbers, the last that differs: `high`, for `between`.
+        losses: Each result's `loss`.
+        feasible: Whether each model is shown to meet its bounds.
+        slopes: The change in loss per unit of bound from each set to the next; NaN unless both are feasible.
+    """
+
+    def __init__(self, results: Sequence[Fit]) -> None:
+        sets: list[dict[str, Any]] = [named_states(result.duals) for result in results]
+        bounds = {name: np.array([np.ravel(one[name].bound)[::-1] for one in sets], float) for name in sets[0]}
+        self.name = max(bounds, key=lambda name: bool(np.ptp(bounds[name], axis=0).any()))
+        self.bounds = bounds[self.name][:, np.argmax(np.ptp(bounds[self.name], axis=0) > 0)]
+        self.losses = np.array([result.loss for result in results])
+        self.feasible = np.array([bool(result.report) for result in results])
+        changes = np.diff(self.bounds)
+        self.slopes = np.diff(np.where(self.feasible, self.losses, np.nan)) / np.where(changes == 0, np.nan, changes)
+
+    def __repr__(self) -> str:
+        rows: list[tuple[str, ...]] = [(name := self.name, "value", "loss", "slope", "feasible")]
+        for result, slope in zip(self, [np.nan, *self.slopes], strict=True):
+            verdict = result.report.constraints[name]
+            answer = {True: "yes", False: "no", None: "not enough to judge"}[result.report.feasible]
+            numbers = ("-" if np.isnan(x) else f"{x:.4g}" for x in (verdict.value, result.loss, slope))
+            rows.append((verdict.bound, *numbers, result.stopped or answer))
+        return "\n".join(_aligned(rows))
+
+
+def frontier(
+    terms: Callable[..., tuple[Any, PyTree]], params: PyTree, duals: Sequence[PyTree], *args: Any, **options: Any
+) -> Frontier:
+    """`fit` for each entry of `duals`, from the same `params` and on the same batches, with one compilation.
+
+    The other arguments are those of `fit`. After Ctrl-C, the results so far are returned.
+
+    Example:
+        >>> sets = [alx.at_most(bound) for bound in (1.0, 2.0, 4.0)]
+        >>> found = alx.frontier(lambda w: ((w - 3) ** 2, w), 0.0, sets, optax.sgd(0.05), 500, progress=False)
+        >>> found.losses.round(1).tolist(), found.slopes.round(1).tolist()
+        ([4.0, 1.0, 0.0], [-3.0, -0.5])
+    """
+    if not isinstance(duals, list | tuple) or len({tuple(named_states(one)) for one in duals}) != 1:
+        raise TypeError("duals must be a list of the same constraints at different bounds, such as [at_most(1), ...].")
+    results = []
+    for one in duals:
+        results.append(fit(terms, params, one, *args, **options))
+        if results[-1].stopped == "interrupted":
+            break
+    return Frontier(results)
+
+
+def _job(terms: Any, params: PyTree, optimizer: Any, steps: int, data: PyTree, arrays: PyTree, size: int | None) -> Job:
+    trainable, _, merge = _models.split(params)
+    opt_state = jax.eval_shape(_wrappers.inner_optimizer(optimizer).init, trainable)
+    rows, draw = 1 if arrays is None else len(jax.tree.leaves(arrays)[0]), data if callable(data) else None
+    if size is not None and arrays is None:
+        raise ValueError("batch_size was given, but data holds no arrays to take batches from. Leave it out.")
+    size = int(min(size or rows, rows))
+    searches = bool(nodes(opt_state, _wrappers.LINE_SEARCHES))
+    if searches and (draw or size < rows):
+        raise ValueError("A line search needs the same data at every step. Pass arrays as data, and no batch_size.")
+    if not all(map(is_inexact, jax.tree.leaves(trainable))):
+        raise TypeError("params holds integers, which have no gradient. Make them floats, or close over them.")
+    on_one = data is None or jax.local_device_count() == 1 or jax.config.values["jax_default_device"] is not None
+    mesh = None if on_one else Mesh(np.array(jax.local_devices()), "rows")
+    interval = min(math.ceil(steps / ENTRIES), LONGEST_INTERVAL)
+    is_light = arrays is not None and size <= LIGHT_BATCH and size * optax.tree.size(trainable) <= LIGHT_WORK
+    entries = LONG if is_light else SHORT
+    return Job(terms, optimizer, merge, steps, interval, entries, draw, rows, size, searches, mesh)
+
+
+def _held_out(held_out: PyTree, data: PyTree, confidence: float | None) -> PyTree:
+    if (held_out is None) != (confidence is None):
+        raise ValueError("A claim about new data needs both held_out and a confidence, such as confidence=0.95.")
+    if held_out is not None and not callable(data):
+        if len({jax.tree.structure(held_out), jax.tree.structure(data)}) > 1:
+            raise ValueError("held_out must have the structure of data, and the same names= in any categorical column.")
+        for (path, new), old in zip(jax.tree.leaves_with_path(held_out), jax.tree.leaves(data), strict=True):
+            if hasattr(new, "columns") and hasattr(old, "columns") and list(new) != list(old):
+                raise ValueError(f"held_out{keystr(path)} has the columns {list(new)}, but data has {list(old)}.")
+    return _as_arrays("held_out", held_out)
+
+
+def _settings(job: Job, duals: PyTree, tries: int) -> list[dict[str, Any]]:
     windows = [dual.method.update_examples for _, dual in nodes(duals, DualState) if isinstance(dual.method, Auto)]
-    if count("tries", tries) > 3 or (tries > 1 and (loop.searches or not windows)):
+    if tries > 3 or (tries > 1 and (job.searches or not windows)):
         raise ValueError("tries runs up to 3 settings of methods.auto. With a line search or another method, use 1.")
-    updates = loop.steps // math.ceil(max([1, *windows]) / loop.batch_size)
+    updates = job.steps // math.ceil(max([1, *windows]) / job.batch_size)
     return [{}, {"gain": 0.3, "approach_steps": max(updates // 2, 1)}, {"gain": 3.0}][:tries]
+
+
+def _train(job: Job, params: PyTree, duals: PyTree, arrays: PyTree, key: Array, bar: tqdm) -> tuple[Fit, int]:
+    """The last finite state, judged by its last steps, and the number of rows that fit in `MEMORY`."""
+    run = _start(job, *_models.split(params)[:2], duals)
+    if job.mesh is not None:
+        run, arrays, key = jax.device_put((run, arrays, key), NamedSharding(job.mesh, PartitionSpec()))
+    shuffled, length, chunks, stopped, rows_at_once = _shuffled(job, key), job.entries * job.interval, [], "", job.rows
+    try:
+        for first in range(0, job.steps, length):
+            rows = np.fromiter(shuffled, (np.int32, job.batch_size), length) if job.batch_size < job.rows else None
+            following, records, is_finite = _chunk(job, run, arrays, rows, key, first)
+            needed = math.ceil((job.steps - first) / job.interval)
+            chunks.append({name: np.asarray(column)[:needed] for name, column in records.items()})
+            if not is_finite:
+                stopped = "diverged"
+                break
+            run = following
+            bar.set_postfix_str(_status(chunks[-1]), refresh=False)
+            bar.update(min(length, job.steps - first))
+        if rows is not None:  # The memory that a step takes shows how many rows can be evaluated together.
+            memory: Any = _chunk.lower(job, run, arrays, rows, key, first).compile().memory_analysis()
+            rows_at_once = job.batch_size * max(1, MEMORY // (memory.temp_size_in_bytes + 1))
+    except KeyboardInterrupt:
+        stopped = "interrupted"
+    for _, state in nodes(run.opt_state, optax.contrib.ScheduleFreeState):  # Its model is an average of its steps.
+        run = run._replace(trainable=optax.contrib.schedule_free_eval_params(state, run.trainable))
+    history = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks) if chunks else {}
+    run = run if job.mesh is None else jax.device_put(jax.device_get(run))
+    why = _why_diverged(history, arrays) if stopped == "diverged" else "the run was interrupted."
+    recent = _join(Report({}, (UNFINISHED + why,) * bool(stopped)), _states_of(run.duals, run.opt_state))
+    loss = float(np.mean(history.get("loss", [np.nan])[-SHORT:]))
+    return Fit(job.merge(*run[:2]), run.duals, run.opt_state, recent, history, loss, {}, stopped), rows_at_once
+
+
+def _shuffled(job: Job, key: Array) -> Iterator[np.ndarray]:
+    """The row numbers of each minibatch, without end. Each epoch leaves out the rows that do not fill a batch."""
+    random = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    while True:
+        yield from random.permutation(job.rows)[: job.rows - job.rows % job.batch_size].reshape(-1, job.batch_size)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _start(job: Job, trainable: PyTree, model_state: PyTree, duals: PyTree) -> Run:
+    opt_state = job.optimizer.init(_trees.copy(trainable))
+    if nodes(opt_state, NEEDS_OBJECTIVE):
+        opt_state = constrained(job.optimizer, job.terms, duals).init(_trees.copy(trainable))
+        duals = opt_state.duals
+    return _trees.copy(Run(trainable, model_state, opt_state, duals))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _chunk(job: Job, run: Run, arrays: PyTree, rows: Array | None, key: Array, first: Array) -> tuple[Run, dict, Array]:
+    """The steps from `first` on. The last chunk stops early, so that it needs no program of its own."""
+
+    def step(number: Array, carry: tuple[Run, Array]) -> tuple[Run, Array]:
+        batch = arrays if rows is None else jax.tree.map(lambda x: x[_shard(job, rows[number - first])], arrays)
+        run, loss = _step(job, carry[0], batch, key if job.searches else jax.random.fold_in(key, number), number)
+        return run, carry[1] + loss
+
+    def record(run: Run, start: Array) -> tuple[Run, dict[str, Array]]:
+        stop = jnp.minimum(start + job.interval, job.steps)
+        run, total = lax.fori_loop(start, stop, step, (run, jnp.zeros(())))
+        found = {name: x for states in _states_of(run.duals, run.opt_state) for name, x in metrics(states).items()}
+        return run, found | {"step": stop, "loss": total / jnp.maximum(stop - start, 1).astype(total.dtype)}
+
+    run, records = lax.scan(record, run, first + job.interval * jnp.arange(job.entries))
+    return _shard(job, run, None), records, _trees.all_finite(run.trainable)
+
+
+def _step(job: Job, run: Run, batch: PyTree, key: Array, number: Array) -> tuple[Run, Array]:
+    model = job.merge(run.trainable, run.model_state)
+    batch = _shard(job, job.draw(model, jax.random.fold_in(key, 0), number) if job.draw else batch)
+    terms = functools.partial(job.call, batch=batch, key=key, train=True)
+
+    def terms_at(trainable: PyTree) -> tuple[Array, PyTree]:
+        return terms(job.merge(trainable, run.model_state))
+
+    if nodes(run.opt_state, NEEDS_OBJECTIVE):  # It evaluates the objective, to which `constrained` adds the penalty.
+        terms(model)  # This advances the model's state. If it has none, XLA drops the call.
+        loss, grads = _loss_and_gradient(lambda at: terms_at(at)[0], run)
+        extra = {"value": loss, "grad": grads, "value_fn": lambda at: terms_at(at)[0]}
+        optimizer = constrained(job.optimizer, lambda at: terms_at(at)[1], run.duals)
+        updates, opt_state = optimizer.update(grads, run.opt_state, run.trainable, **extra)
+        duals = opt_state.duals
+    else:
+        loss, grads, duals = value_and_grad(terms)(model, run.duals, num_examples=job.batch_size)
+        updates, opt_state = job.optimizer.update(optax.tree.conj(grads), run.opt_state, run.trainable)
+    return Run(optax.apply_updates(run.trainable, updates), _models.split(model)[1], opt_state, duals), loss
+
+
+def _shard(job: Job, tree: PyTree, axis: str | None = "rows") -> PyTree:
+    """Ask the compiler to split the first axis over the devices, or not to. That changes no result but for rounding."""
+    split = job.mesh and NamedSharding(job.mesh, PartitionSpec(axis))
+    return jax.tree.map(lambda x: lax.with_sharding_constraint(x, split) if split and jnp.ndim(x) else x, tree)
+
+
+def _retracted(job: Job, model: PyTree) -> tuple[PyTree, list[PyTree]]:
+    """The model put back on a `projected` optimizer's constraints by a step with no gradient, and their states.
+
+    `finish` cannot see those constraints. It keeps them because it measures only models that have been put back.
+    """
+    trainable, state, merge = _models.split(model)
+    if not _states_of(None, jax.eval_shape(job.optimizer.init, trainable)):
+        return model, []
+    at = lax.stop_gradient(trainable)
+    updates, opt_state = jax.jit(job.optimizer.update)(optax.tree.zeros_like(at), job.optimizer.init(at), at)
+    return merge(optax.apply_updates(trainable, updates), state), _states_of(None, opt_state)
+
+
+def _loss_and_gradient(loss_at: Callable[[PyTree], Array], run: Run) -> tuple[Array, PyTree]:
+    """L-BFGS's last search ended here and kept both, unless the model's state has moved since or they are complex."""
+    is_kept = nodes(run.opt_state, optax.ScaleByZoomLinesearchState) and not jax.tree.leaves(run.model_state)
+    if is_kept and not any(map(jnp.iscomplexobj, jax.tree.leaves(run.trainable))):
+        return optax.value_and_grad_from_state(loss_at)(run.trainable, state=run.opt_state)
+    return optax.tree.conj(jax.value_and_grad(loss_at)(run.trainable))
+
+
+def _states_of(duals: PyTree, opt_state: optax.OptState) -> list[PyTree]:
+    """What `metrics` and `report` are called on: the duals if there are any, and the state of any projection."""
+    return [duals] * bool(jax.tree.leaves(duals)) + [state for _, state in nodes(opt_state, ProjectionState)]
+
+
+def _status(records: History) -> str:
+    """The chunk's mean loss, and the mean value of the constraint that is furthest outside its bound."""
+    names = [key.removesuffix("/violation") for key in records if key.endswith("/violation")]
+    worst = sorted(names, key=lambda name: records[f"{name}/violation"].mean())[-1:]
+    return f"loss {records['loss'].mean():.4g}" + "".join(f", {n} {records[f'{n}/value'].mean():.4g}" for n in worst)
 
 
 def _rank(result: Fit) -> tuple[bool, int, float, float]:
@@ -144,69 +407,68 @@ def _rank(result: Fit) -> tuple[bool, int, float, float]:
     return bool(result.stopped), standing, max(excess, default=0) if standing else 0, result.loss
 
 
-def _finish(loop: Loop, result: Fit, arrays: PyTree, confidence: float | None) -> Fit:
-    """`finish` on `arrays`, or on fresh samples if there are none. Nothing here may lose the trained model."""
-
-    def terms(model: PyTree, batch: PyTree) -> tuple[Array, PyTree]:
-        model, key = _retract(loop, result, model)[0], batch[0] if arrays is None else loop.key
-        if loop.draw and arrays is None:  # Each model draws from the same key, so that a rollout follows the model.
-            batch = lax.stop_gradient(loop.draw(model, jax.random.fold_in(key, 0), jnp.int32(loop.steps - 1)))
-        return with_plain_loss(*loop.call(model, batch, key, train=False))
-
-    why = _why_diverged(loop, result.history) if result.stopped == "diverged" else "the run was interrupted."
+def _finish(job: Job, result: Fit, arrays: PyTree, key: Array, rows_at_once: int, confidence: float | None) -> Fit:
+    """`finish` on the arrays, or on samples if there are none. Nothing here may lose the trained model."""
+    verdict = result.report
     if not result.stopped and jax.tree.leaves(result.duals):
         try:
-            batches = _batches(loop, arrays)
-            model, verdict = finish(result.params, terms, result.duals, confidence, batches=batches, progress=False)
-            model, projections = _retract(loop, result, model)
+            pieces = [(key, np.array(i), rows) for i, rows in enumerate(_pieces(job, arrays, rows_at_once))]
+            model, verdict = finish(result.params, job, result.duals, confidence, batches=pieces, progress=False)
+            model, projections = _retracted(job, model)
             loss = cast(Any, verdict.restoration).loss_after
-            return replace(result, params=model, report=_join(verdict, *map(report, projections)), loss=loss)
+            return replace(result, params=model, report=_join(verdict, projections), loss=loss)
         except KeyboardInterrupt:
-            result = replace(result, stopped="interrupted")
+            result, why = replace(result, stopped="interrupted"), "the run was interrupted."
         except (TypeError, ValueError) as error:
             why = f"finish refused it: {error}"
-    findings = (f"The model is not finished, because {why}",) * bool(result.stopped or jax.tree.leaves(result.duals))
-    recent = _join(Report({}, findings), *map(report, states_of(result.duals, result.opt_state)))
-    if confidence is not None:  # The last steps of training say nothing about new data.
+        verdict = replace(result.report, findings=(UNFINISHED + why, *result.report.findings))
+    if confidence is not None:  # The training data says nothing about new data.
         unknown: Any = {"status": "unknown", "counts": {}, "reason": "It was not judged on held_out."}
-        recent = replace(recent, constraints={name: replace(v, **unknown) for name, v in recent.constraints.items()})
-    return replace(result, report=recent)
+        verdict = replace(verdict, constraints={name: replace(v, **unknown) for name, v in verdict.constraints.items()})
+    return replace(result, report=verdict)
 
 
-def _batches(loop: Loop, arrays: PyTree) -> list[PyTree]:
-    """The arrays in pieces that fit in memory. Without arrays, the key of each sample."""
+def _pieces(job: Job, arrays: PyTree, size: int) -> list[PyTree]:
+    """The arrays in pieces of `size` rows, or None for each sample. Rows in the form of a drawn batch are not cut."""
     if arrays is None:
-        is_random = loop.draw or "key" in inspect.signature(loop.terms).parameters
-        return list(jax.random.split(jax.random.fold_in(loop.key, loop.steps), (SAMPLES if is_random else 1, 1)))
-    if loop.draw:  # These are held-out rows, in the form of one batch.
+        return [None] * (SAMPLES if job.draw or "key" in inspect.signature(job.terms).parameters else 1)
+    if job.draw or (rows := len(jax.tree.leaves(arrays)[0])) <= size:
         return [arrays]
-    starts = range(0, len(jax.tree.leaves(arrays)[0]), loop.rows_at_once)
-    return [jax.tree.map(operator.itemgetter(slice(i, i + loop.rows_at_once)), arrays) for i in starts]
+    return [jax.tree.map(operator.itemgetter(slice(i, i + size)), arrays) for i in range(0, rows, size)]
 
 
-def _retract(loop: Loop, result: Fit, model: PyTree) -> tuple[PyTree, list[PyTree]]:
-    """The model put back on a `projected` optimizer's constraints by a step with no gradient, and their states.
-
-    `finish` cannot see those constraints. It keeps them because it measures only models that have been put back.
-    """
-    if not states_of(None, result.opt_state):
-        return model, []
-    trainable, state, merge = _models.split(model)
-    at = lax.stop_gradient(trainable)
-    updates, opt_state = jax.jit(loop.optimizer.update)(optax.tree.zeros_like(at), loop.optimizer.init(at), at)
-    return merge(optax.apply_updates(trainable, updates), state), states_of(None, opt_state)
+def _join(first: Report, states: list[PyTree]) -> Report:
+    """`first` together with the report on each of the states."""
+    reports = [first, *map(report, states)]
+    constraints = {name: verdict for one in reports for name, verdict in one.constraints.items()}
+    return replace(first, constraints=constraints, findings=sum((one.findings for one in reports), ()))
 
 
-def _join(first: Report, *others: Report) -> Report:
-    constraints = {name: verdict for one in (first, *others) for name, verdict in one.constraints.items()}
-    return replace(first, constraints=constraints, findings=sum((one.findings for one in others), first.findings))
-
-
-def _why_diverged(loop: Loop, history: History) -> str:
-    losses, last = history["loss"], np.argmin(np.append(np.isfinite(history["loss"][:-1]), False))
-    remedy = "Lower the learning rate or clip the gradient, and check terms for a logarithm, root or division at 0."
-    for path, array in jax.tree.leaves_with_path(loop.arrays):
+def _why_diverged(history: History, arrays: PyTree) -> str:
+    for path, array in jax.tree.leaves_with_path(arrays):
         if is_inexact(array) and not np.isfinite(array).all():
-            return f"data{jax.tree_util.keystr(path)} holds NaN or infinity. Drop or fill those entries."
-    course = f", when the loss had gone from {losses[0]:.3g} to {losses[last - 1]:.3g}" if last else ""
-    return f"training diverged by step {history['step'][last]}{course}. An earlier model is returned. {remedy}"
+            return f"data{keystr(path)} holds NaN or infinity. Drop or fill those entries."
+    step = history["step"][np.argmin(np.append(np.isfinite(history["loss"][:-1]), False))]
+    remedy = "Lower the learning rate or clip the gradient, and check terms for a logarithm, root or division at 0."
+    return f"training diverged by step {step}. An earlier model is returned. {remedy}"
+
+
+def _as_arrays(name: str, data: PyTree) -> PyTree:
+    """`data` with each pandas column or frame as a NumPy array, checked to hold numbers with a common first axis."""
+
+    def convert(path: tuple[Any, ...], leaf: Any) -> Any:
+        array = leaf if isinstance(leaf, Array) else np.asarray(leaf)
+        if isinstance(array, Array) or array.dtype.kind not in "OSUTMm":
+            return array
+        if not all(issubclass(kind, int | float | np.number | np.bool_) for kind in set(map(type, array.flat))):
+            raise TypeError(
+                f"{name}{keystr(path)} holds strings or other objects, which compiled code cannot read. "
+                "Encode groups with alx.rates.categorical, labels as `column == '>50K'`, and features as numbers."
+            )
+        return array.astype(float)  # A frame with columns of both bools and floats.
+
+    arrays = jax.tree.map_with_path(convert, data)
+    rows = sorted({len(array) if array.ndim else 0 for array in jax.tree.leaves(arrays)})
+    if data is not None and (len(rows) != 1 or not rows[0]):
+        raise ValueError(f"{name} must hold arrays of one length, but has {rows}. Convert any list with np.asarray.")
+    return arrays

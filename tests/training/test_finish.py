@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -113,10 +114,14 @@ def test_the_values_alone_may_be_given_by_keyword():
 def test_a_projection_is_refused_and_the_remedy_keeps_its_constraint():
     start, dual = np.array([0.55, 0.45], np.float32), alx.at_most(0.5)
     tx = alx.constrained(alx.projected(optax.sgd(0.1), lambda w: w.sum() - 1), lambda w: w[0], dual)
-    with pytest.raises(ValueError, match=r"projection.*alx.equal_to\(0.0\)"):
+    with pytest.raises(ValueError, match="projection.*alx.project"):
         finish(start, lambda w: w[0], tx.init(start))
-    w, report = finish(start, lambda w: [w[0], w.sum() - 1], [dual, alx.equal_to(0.0)])
-    close(w, [0.5, 0.5], 0.002)
+
+    def retract(w):
+        return alx.project(w, lambda w: w.sum() - 1)[0]
+
+    w, report = finish(start, lambda w: retract(w)[0], dual)
+    close(jax.jit(retract)(w), [0.5, 0.5], 0.002)
     assert report.feasible
 
 
@@ -164,6 +169,45 @@ def test_parity_with_tied_scores_is_met_about_as_cheaply_as_by_two_thresholds(se
     start, terms, best = finishing.tied_problem(seed)
     w, report = finish(start, terms, alx.between(-0.03, 0.03))
     assert report.feasible and abs(terms(w)[1].value) <= 0.03 and terms(w)[0] < 1.05 * best
+
+
+@slow
+@pytest.mark.parametrize("seed", range(4))
+def test_a_gap_that_a_small_group_can_only_jump_over_is_closed_by_the_other_rate(seed):
+    """A rate over 4 rows is a multiple of 0.25, so the overall rate must leave 0.6 for within 0.03 of one."""
+    random, group = np.random.default_rng(seed), np.repeat(range(4), [4, 8, 488, 1500])
+    x = np.column_stack([random.normal(size=(2000, 5)), np.eye(4)[group]]).astype(np.float32)
+    start = np.float32([1, 0, 0, 0, 0, 0.25, 0.25, 0.25, 0.25])
+    chance = 1 / (1 + np.exp(-x @ start))
+
+    def terms(w):
+        loss = optax.sigmoid_binary_cross_entropy(x @ w, chance).mean()
+        return loss, rates.demographic_parity(x @ w, group, num_groups=4, overall=True)
+
+    w, report = finish(start, terms, alx.between(-0.0301, 0.0301, shape=4))
+    positive = x @ np.asarray(w) > 0
+    assert report.feasible and abs(np.bincount(group, positive) / np.bincount(group) - positive.mean()).max() < 0.0301
+    # Moving every threshold until the overall rate is 0.72 costs this much. The small groups add little.
+    assert terms(w)[0] < terms(start + np.repeat(np.float32([0, 0.34]), [5, 4]))[0]
+
+
+@slow
+def test_a_value_is_not_brought_inside_by_making_it_absent():
+    """No threshold has a precision of 0.9, and with no positive prediction there is no precision."""
+    start, score = np.float32(0), np.linspace(-1, 1, 40)
+    w, report = finish(start, lambda w: rates.precision(score + w, np.arange(40) % 2 == 0), alx.at_least(0.9))
+    assert w is start and report.feasible is False
+
+
+def test_terms_may_be_an_object_that_cannot_be_hashed():
+    @dataclasses.dataclass
+    class Product:
+        other: np.ndarray
+
+        def __call__(self, w):
+            return w @ self.other
+
+    assert finish(W, Product(np.ones(3)), alx.at_most(2.0))[1].feasible
 
 
 def test_a_hard_gap_ends_just_inside():
@@ -245,9 +289,10 @@ def test_batches_are_pooled_as_one(confidence):
         close(w, finish(W, values, duals, batches=[(X, GROUP)])[0], 0.01)
 
 
-def test_a_maximum_is_not_averaged_over_batches():
-    with pytest.raises(ValueError, match=r"not a mean.*index="):
-        finish(W, lambda w, batch: jnp.max(batch @ w), alx.at_most(3.5), batches=np.split(X, 20))
+@pytest.mark.parametrize(("reduce", "data"), [(jnp.max, X), (jnp.sum, X), (jnp.sum, np.ones_like(X))])
+def test_a_maximum_or_a_sum_is_not_averaged_over_batches(reduce, data):
+    with pytest.raises(ValueError, match=r"not a mean.*For a sum.*index="):
+        finish(W, lambda w, batch: reduce(batch @ w), alx.at_most(3.5), batches=np.split(data, 20))
 
 
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])

@@ -72,6 +72,19 @@ def test_it_takes_the_steps_of_a_loop_written_by_hand():
     close((result.params, result.duals.multiplier, result.history["loss"]), (w, dual.multiplier, losses), 1e-5)
 
 
+def test_a_second_call_compiles_nothing_whatever_its_bound_start_and_key(caplog):
+    sgd = optax.sgd(0.05)
+
+    def run(bound, start, key):
+        result = alx.fit(regression, start, alx.at_most(bound, method=ASCENT), sgd, 20, (X, Y), batch_size=50, key=key)
+        assert result.report.feasible and result.report.restoration.moved
+
+    run(1.0, np.zeros(3), 0)
+    with jax.log_compiles():
+        run(0.5, np.ones(3), 1)
+    assert not [message for message in caplog.messages if message.startswith("Compiling")]
+
+
 def test_each_epoch_sees_each_row_once_and_each_step_has_a_new_key():
     seen = []
 
@@ -218,9 +231,10 @@ def test_data_too_large_to_evaluate_at_once_is_finished_in_pieces(monkeypatch):
         sizes.add(len(batch[0]))
         return regression(w, batch)[0], jnp.mean((batch[0] @ w) ** 2)
 
-    monkeypatch.setattr("alx.training.loop.MEMORY", 1)
+    monkeypatch.setattr("alx.training.fit.MEMORY", 1)
     result = alx.fit(terms, jnp.zeros(3), alx.at_most(1.0, method=ASCENT), optax.sgd(0.1), 9, (X, Y), batch_size=100)
-    assert sizes == {100, 3} and result.report.feasible and result.report.restoration.moved
+    # Half a piece is evaluated to check that the value is a mean.
+    assert sizes == {100, 50, 3} and result.report.feasible and result.report.restoration.moved
     close((result.loss, result.report.constraints["constraint"].value), terms(result.params, (X, Y)), 1e-5)
 
 
@@ -294,7 +308,8 @@ def test_tries_return_the_best_of_the_three_settings_with_one_compiled_loop(capl
 
     with jax.log_compiles():
         best = run(tries=3)
-    assert sum(message.startswith("Compiling") and "_chunk" in message for message in caplog.messages) == 1
+    for program in ("_chunk", "_measure", "_vjp"):
+        assert sum(message.startswith(f"Compiling jit({program})") for message in caplog.messages) == 1
     settings = [{}, {"gain": 0.3, "approach_steps": 30}, {"gain": 3.0}]
     alone = [run(alx.methods.auto(**setting)) for setting in settings]
     losses = [result.loss if result.report else np.inf for result in alone]

@@ -1,4 +1,4 @@
-"""Reductions across replicas. A mean does nothing when `axis_name` is None."""
+"""Reductions across replicas. A sum or a mean does nothing when `axis_name` is None."""
 
 from collections.abc import Hashable
 from typing import Any, TypeVar
@@ -19,8 +19,6 @@ def axes(axis_name: AxisName) -> frozenset[Hashable]:
 
 def count(axis_name: AxisName) -> int:
     """The number of replicas."""
-    if axis_name is None:
-        return 1
     try:
         return lax.axis_size(axis_name)
     except NameError as error:
@@ -55,18 +53,23 @@ def mean_gradient(tree: T, axis_name: AxisName) -> T:
 
 
 def total(tree: T, axis_name: AxisName) -> T:
-    """The sum over the replicas. XLA joins the sums of all the leaves into one collective."""
+    if axis_name is None:
+        return tree
     count(axis_name)
     return lax.psum(tree, axis_name)
 
 
-def in_own_slot(rows: Array, axis_name: AxisName) -> Array:
-    """Pad `rows` with zeros so that the `total` is the concatenation of every replica's rows.
+def concatenate(tree: T, axis_name: AxisName) -> T:
+    """Every replica's rows, joined on the first axis. Each puts its own among zeros, and these are summed.
 
-    Unlike `lax.all_gather`, the sum is typed as replicated and shares a collective with the rest.
+    Unlike `lax.all_gather`, the sum is typed as replicated and shares a collective with other sums.
     """
-    slots = jnp.arange(count(axis_name), dtype=jnp.int32).reshape(-1, *[1] * rows.ndim)
-    return jnp.where(slots == lax.axis_index(axis_name), rows[None], 0).reshape(-1, *rows.shape[1:])
+
+    def among_zeros(rows: Array) -> Array:
+        slots = jnp.arange(count(axis_name), dtype=jnp.int32).reshape(-1, *[1] * rows.ndim)
+        return jnp.where(slots == lax.axis_index(axis_name), rows[None], 0).reshape(-1, *rows.shape[1:])
+
+    return total(jax.tree.map(among_zeros, tree), axis_name)
 
 
 def sharding_of(array: Array) -> jax.NamedSharding | None:

@@ -51,11 +51,6 @@ def template(like: PyTree) -> PyTree:
     return edit_nodes(like, (DualState, ProjectionState, SearchState), earlier)
 
 
-def by_name(like: PyTree, restored: PyTree) -> Saved:
-    """What Flax would have saved, from what Orbax restored into `template(like)`."""
-    return serialization.to_state_dict(restored)
-
-
 def upgraded_dual(like: DualState, saved: Saved) -> Saved:
     """The fields of format 2 that are still used. The kind and the method's name were not saved, and are `like`'s."""
     if (saved["overlap"] is not None) != (like.kind == "between"):

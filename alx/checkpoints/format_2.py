@@ -101,28 +101,18 @@ def template(like: PyTree) -> PyTree:
     return edit_nodes(edit_nodes(like, ProjectionState, with_dropped), DualState, packed)
 
 
-def by_name(like: PyTree, restored: PyTree) -> Saved:
-    """What Flax would have saved, from what Orbax restored into `template(like)`."""
-
-    def unpacked(state: DualState, saved: Saved) -> Saved:
-        remaining, fields = jax.device_get(saved["packed"]), []
-        for name, leading, field, is_split in _slots(state):
-            width = math.prod(field.shape[len(leading) :]) * (2 if is_split else 1)
-            part, remaining[name] = np.split(remaining[name], [width], -1)
-            if is_split:
-                high, low = np.split(part.astype(np.int32), 2, -1)
-                part = high << 16 | low
-            fields.append(part.reshape(field.shape))
-        rows, shared = jax.tree.unflatten(jax.tree.structure(_layout(state)), fields)
-        return {"format": 2, state.kind: {type(state.method).__name__: {"rows": rows, "shared": shared}}}
-
-    def is_state(node: Any) -> bool:
-        return isinstance(node, DualState | ProjectionState)
-
-    def named(node: Any, old: Any) -> Any:
-        return unpacked(node, old) if isinstance(node, DualState) else old
-
-    return serialization.to_state_dict(jax.tree.map(named, like, restored, is_leaf=is_state))
+def unpacked(like: DualState, packed: Saved) -> Saved:
+    """What Flax would have saved, from the arrays that Orbax restored into `template(like)`."""
+    remaining, fields = jax.device_get(packed), []
+    for name, leading, field, is_split in _slots(like):
+        width = math.prod(field.shape[len(leading) :]) * (2 if is_split else 1)
+        part, remaining[name] = np.split(remaining[name], [width], -1)
+        if is_split:
+            high, low = np.split(part.astype(np.int32), 2, -1)
+            part = high << 16 | low
+        fields.append(part.reshape(field.shape))
+    rows, shared = map(serialization.to_state_dict, jax.tree.unflatten(jax.tree.structure(_layout(like)), fields))
+    return {"format": 2, like.kind: {type(like.method).__name__: {"rows": rows, "shared": shared}}}
 
 
 def upgraded(like: DualState, parts: Saved) -> Saved:

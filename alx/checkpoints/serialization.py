@@ -46,18 +46,14 @@ def migrate(restore: Callable[[Any], Any], like: T) -> T:
                 saved = restore(earlier.template(like))
             except ValueError:
                 continue
-            return _from_template(like, saved, earlier.by_name)
+            return jax.tree.map(_filled, like, saved, is_leaf=lambda node: isinstance(node, STATES))
         error.add_note(f"The checkpoint matches the template in no format of alx. {SAME_CALLS}")
         raise
 
 
-def _from_template(like: T, saved: Any, by_name: Callable[[Any, Any], Saved]) -> T:
-    """`like`, filled from what was restored into an earlier format's template."""
-
-    def filled(node: Any, old: Any) -> Any:
-        return serialization.from_state_dict(node, by_name(node, old)) if isinstance(node, STATES) else old
-
-    return jax.tree.map(filled, like, saved, is_leaf=lambda node: isinstance(node, STATES))
+def _filled(like: Any, old: Any) -> Any:
+    """A state of alx, from what was restored into an earlier format's template. Any other leaf is as restored."""
+    return serialization.from_state_dict(like, serialization.to_state_dict(old)) if isinstance(like, STATES) else old
 
 
 def _saved_dual(state: DualState) -> Saved:
@@ -65,6 +61,8 @@ def _saved_dual(state: DualState) -> Saved:
 
 
 def _restored_dual(like: DualState, saved: Saved) -> DualState:
+    if "packed" in saved:
+        saved = format_2.unpacked(like, saved["packed"])
     if "ledger" in saved:
         _expect("bounds of shape", np.shape(saved["bound"]), like.stored_bound.shape)
         saved = format_1.upgraded_dual(like, saved)

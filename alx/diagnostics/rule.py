@@ -12,10 +12,8 @@ from jax import Array
 from alx import _checks
 from alx._trees import PyTree, name_of, nodes
 from alx._wrappers import ConstrainedState
-from alx.measurement.measurement import checked
-from alx.measurement.pooling import weights_of
+from alx.measurement.measurement import checked, weights_of
 from alx.multipliers.indexed import in_range, mean_over_repeats
-from alx.multipliers.sides import excess_over
 from alx.multipliers.state import DualState
 from alx.projection.transformations import ProjectionState
 
@@ -48,11 +46,6 @@ def _walk(tree: PyTree) -> Iterator[tuple[str, State]]:
             yield from _walk(state.duals)
         yield "constrained" if isinstance(state, ConstrainedState) else "projection", state
         yield from _walk(state.inner_state)
-
-
-def excess_of(state: DualState, value: Array) -> Array:
-    """How far outside its bounds a value is; negative inside."""
-    return excess_over(state.kind, state.bound, value, value)
 
 
 def tolerance_of(state: DualState, given: float | None = None) -> Array:

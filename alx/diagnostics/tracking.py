@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 from alx import _checks, _trees
 from alx._trees import PyTree, mapped
 from alx._wrappers import ConstrainedState
-from alx.diagnostics.rule import excess_of, named_states, tolerance_of, values_of
+from alx.diagnostics.rule import named_states, tolerance_of, values_of
 from alx.measurement.measurement import from_probabilities
-from alx.multipliers.sides import least_side
+from alx.multipliers.sides import excess_over, least_side
 from alx.multipliers.state import DualState, pair_up
 
 
@@ -45,7 +45,7 @@ def metrics(duals_or_opt_state: PyTree) -> dict[str, Array]:
 
 def _dual_metrics(state: DualState) -> dict[str, Array]:
     last = state.history.latest
-    seen, outside = least_side(state.kind, state.window.observations) > 0, excess_of(state, last)
+    seen, outside = least_side(state.kind, state.window.observations) > 0, excess_over(state.kind, state.bound, last)
     bounds = {"bound": state.bound}
     if state.kind == "between":
         bounds = {"low": state.bound[..., 0], "high": state.bound[..., 1]}
@@ -124,7 +124,7 @@ def keep_best(
     worst, feasible = jnp.array(-jnp.inf), jnp.array(True)
     for name, state, entry in pair_up(duals, values, "values")[0]:
         value, measured = values_of(name, state, entry)
-        excess = jnp.where(jnp.isfinite(value), excess_of(state, value), jnp.inf)
+        excess = jnp.where(jnp.isfinite(value), excess_over(state.kind, state.bound, value), jnp.inf)
         worst = jnp.maximum(worst, jnp.max(excess, where=measured, initial=-jnp.inf))
         feasible &= jnp.all(measured & (excess <= tolerance_of(state, tolerance))) & ~from_probabilities(entry)
     finite = jnp.isfinite(loss) & jnp.isfinite(worst)

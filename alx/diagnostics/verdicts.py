@@ -175,7 +175,7 @@ class Evidence(NamedTuple):
 
 def outside(state: DualState, low: Numbers, high: Numbers | None = None) -> np.ndarray:
     """The excess of a value, or of the worst point from `low` to `high`."""
-    return excess_over(state.kind, np.asarray(state.bound, float), low, low if high is None else high)
+    return excess_over(state.kind, np.asarray(state.bound, float), low, high)
 
 
 def history_of(state: DualState) -> tuple[History, np.ndarray]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from alx import _checks
 from alx._replicas import unsharded
@@ -92,6 +92,10 @@ def _replace(self: Measurement, **updates: Any) -> Measurement:
 
 
 Measurement.replace = _replace  # type: ignore[method-assign, assignment]  # Flax overwrites one in the class's body.
+
+
+def weights_of(measured: Measurement) -> Array:
+    return jnp.ones_like(measured.value) if measured.weight is None else lax.stop_gradient(measured.weight)
 
 
 def with_statistics(measured: Measurement, statistics: Statistics) -> Measurement:

@@ -1,33 +1,22 @@
-"""Pooling: the measurement of all the rows, from those of batches or of replicas.
-
-Each measurement is split into what is summed and what is concatenated. Batches do both directly, and replicas do both
-in one collective.
-"""
+"""Pooling: the measurement of all the rows, from those of batches or of replicas."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
 from alx import _replicas
 from alx._numerics import ratio
 from alx._replicas import AxisName
 from alx._trees import PyTree, name_of
-from alx.measurement.measurement import Measurement, checked, statistics_of, with_statistics
+from alx.measurement.measurement import Measurement, checked, statistics_of, weights_of, with_statistics
 from alx.measurement.statistics import merge_moments
 
 T = TypeVar("T")
-
-
-class Share(NamedTuple):
-    """What one batch or replica contributes."""
-
-    summed: PyTree
-    concatenated: PyTree
+Combine = Callable[[Callable[[Measurement], PyTree]], PyTree]  # Applies a function to each part, and joins the results.
 
 
 def pool(measurements: Iterable[T]) -> T:
@@ -65,9 +54,11 @@ def _joined(name: str, *batches: Any) -> Measurement:
     measured = [_poolable(name, batch) for batch in batches]
     if len({jax.tree.structure(m) for m in measured}) > 1:
         raise ValueError(f"The batches of {name} differ in their groups or fields. Give every batch the same names=.")
-    summed, concatenated = zip(*map(_share, measured), strict=True)
-    summed = jax.tree.map(lambda *parts: jnp.stack(parts).sum(0), *summed)
-    return _whole(measured[0], Share(summed, jax.tree.map(lambda *parts: jnp.concatenate(parts), *concatenated)), 1)
+    return _pooled(
+        measured[0],
+        total=lambda part: jax.tree.map(lambda *arrays: jnp.stack(arrays).sum(0), *map(part, measured)),
+        concatenate=lambda part: jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *map(part, measured)),
+    )
 
 
 def _poolable(name: str, given: Any) -> Measurement:
@@ -89,76 +80,43 @@ def _poolable(name: str, given: Any) -> Measurement:
     return measured
 
 
-def over_replicas(measured: list[Measurement], extra: T, axis_name: AxisName) -> tuple[list[Measurement], T]:
-    """`pool_replicas` for training, which has no use for intervals, and which may have no replicas."""
-    if axes := _replicas.axes(axis_name):
-        for m in measured:
-            if m.pooled_over and m.pooled_over != axes:
-                raise ValueError(
-                    f"axis_name is {axis_name!r}, but the measurement was pooled over {set(m.pooled_over)}. "
-                    "Give the same axis_name to penalty and to observe, and none to the rate."
-                )
-            if m.edited and not m.pooled_over:
-                raise ValueError(
-                    f"A rate or gap was changed before it was pooled over {axis_name!r}, so it is that of one "
-                    "replica's rows. If the value was changed with replace, give axis_name to the rate as well, or "
-                    "scale it with jax.tree.map. If this is a violation, give axis_name to penalty as well."
-                )
-        measured, extra = pool_replicas(measured, extra, axis_name, intervals=False)
-    return [_for_training(m) for m in measured], extra
+def over_replicas(measured: Measurement, axis_name: AxisName) -> Measurement:
+    """What one device would have measured. XLA joins the sums of all the measurements into one collective."""
+    axes = _replicas.axes(axis_name)
+    if not axes or measured.pooled_over == axes:
+        return measured
+    if measured.pooled_over:
+        raise ValueError(
+            f"axis_name is {axis_name!r}, but the measurement was pooled over {set(measured.pooled_over)}. "
+            "Give the same axis_name to penalty and to observe, and none to the rate."
+        )
+    if measured.edited:
+        raise ValueError(
+            f"A rate or gap was changed before it was pooled over {axis_name!r}, so it is that of one "
+            "replica's rows. If the value was changed with replace, give axis_name to the rate as well, or "
+            "scale it with jax.tree.map. If this is a violation, give axis_name to penalty as well."
+        )
+    return _pooled(
+        measured,
+        total=lambda part: _replicas.total(part(measured), axis_name),
+        concatenate=lambda part: _replicas.concatenate(part(measured), axis_name),
+    ).replace(pooled_over=axes)
 
 
-def _for_training(measured: Measurement) -> Measurement:
-    edited = not measured.pooled_over and (measured.edited or measured.tally is not None)
-    return measured.replace(tally=None, standard_error=None, names=None, logit_counts=None, edited=edited)
-
-
-def pool_replicas(
-    measured: list[Measurement], extra: T, axis_name: AxisName, intervals: bool = True
-) -> tuple[list[Measurement], T]:
-    """What one device would have measured, and the sum of `extra`, in one collective."""
-
-    def contribution(m: Measurement) -> Share:
-        summed, concatenated = _share(m, intervals)
-        return Share(summed, jax.tree.map(lambda rows: _replicas.in_own_slot(rows, axis_name), concatenated))
-
-    totals, extra = _replicas.total(([None if m.pooled_over else contribution(m) for m in measured], extra), axis_name)
-    count, axes = _replicas.count(axis_name), _replicas.axes(axis_name)
-    pooled = [m if total is None else _whole(m, total, count) for m, total in zip(measured, totals, strict=True)]
-    return [m.replace(pooled_over=axes) for m in pooled], extra
-
-
-def _share(m: Measurement, intervals: bool = True) -> Share:
-    if m.tally is not None:
-        s = statistics_of(m)
-        if not intervals:
-            return Share((s.hard, s.soft, None, m.predicted, None), None)
-        return Share((s.hard, s.soft, s.sharp, m.predicted, m.logit_counts), jax.tree.map(lambda x: x[None], s.moments))
-    if not intervals:
-        m = _for_training(m)
-    if m.index is not None or m.features is not None:
-        return Share(None, m)
-    totals = jax.tree.map(lambda x: weights_of(m) * x, (m.value, m.surrogate))
-    return Share((totals, m.weight), None if m.standard_error is None else (weights_of(m) * m.standard_error)[None])
-
-
-def _whole(own: Measurement, total: Share, count: int) -> Measurement:
-    """The inverse of `_share`. A value without a weight is averaged over `count` replicas."""
+def _pooled(own: Measurement, total: Combine, concatenate: Combine) -> Measurement:
+    """The whole, of which `own` is one part."""
+    if own.index is not None or own.features is not None:
+        return concatenate(lambda m: m)
     if own.tally is not None:
-        hard, soft, sharp, predicted, logit_counts = total.summed
-        moments = total.concatenated
-        if moments is not None:
-            moments = merge_moments(moments, lambda x: x.sum(0), lambda x: x.max(0), lambda x: x[None])
-        statistics = own.tally.replace(hard=hard, soft=soft, sharp=sharp, moments=moments)
-        return with_statistics(own.replace(predicted=predicted, logit_counts=logit_counts), statistics)
-    if total.summed is None:
-        return total.concatenated
-    totals, weight = total.summed
-    scale = 1 / count if weight is None else ratio(1, lax.stop_gradient(weight))
-    value, surrogate = jax.tree.map(lambda x: scale * x, totals)
-    error = None if total.concatenated is None else jnp.linalg.norm(scale * total.concatenated, axis=0)
-    return Measurement(value, surrogate, weight, None, own.pooled_over, error, own.names)
-
-
-def weights_of(measured: Measurement) -> Array:
-    return jnp.ones_like(measured.value) if measured.weight is None else lax.stop_gradient(measured.weight)
+        sums = total(lambda m: statistics_of(m).replace(factor=None, moments=None))
+        moments = concatenate(lambda m: jax.tree.map(lambda x: x[None], statistics_of(m).moments))
+        moments = merge_moments(moments, lambda x: x.sum(0), lambda x: x.max(0), lambda x: x[None])
+        counts = total(lambda m: {"predicted": m.predicted, "logit_counts": m.logit_counts})
+        return with_statistics(own.replace(**counts), sums.replace(factor=own.tally.factor, moments=moments))
+    weight = total(weights_of)
+    totals = total(lambda m: jax.tree.map(lambda x: weights_of(m) * x, (m.value, m.surrogate)))
+    value, surrogate = jax.tree.map(lambda x: ratio(x, weight), totals)
+    error = None
+    if own.standard_error is not None:
+        error = ratio(jnp.linalg.norm(concatenate(lambda m: (weights_of(m) * m.standard_error)[None]), axis=0), weight)
+    return Measurement(value, surrogate, None if own.weight is None else weight, standard_error=error, names=own.names)

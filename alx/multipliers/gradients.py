@@ -109,7 +109,7 @@ def _returned(result: Any, has_aux: bool) -> tuple[Any, ...]:
 
 def _pooled_loss(loss: ArrayLike | Measurement, axis_name: AxisName) -> Array:
     _checks.single_float("The loss", loss.value if isinstance(loss, Measurement) else loss)
-    (measured,), _ = over_replicas([checked("The loss", loss, ())], None, axis_name)
+    measured = over_replicas(checked("The loss", loss, ()), axis_name)
     return differentiable(measured.value, measured.surrogate)
 
 

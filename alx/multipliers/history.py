@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array
 
 from alx._numerics import plus, running_rms, toward
-from alx.measurement.measurement import Measurement
-from alx.measurement.pooling import weights_of
+from alx.measurement.measurement import Measurement, weights_of
 from alx.multipliers.sides import Kind, least_side, to_sides, violation_of
 
 Count = TypeVar("Count", Array, np.ndarray)

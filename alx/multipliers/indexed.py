@@ -14,8 +14,7 @@ from jax import Array, lax
 
 from alx._numerics import ratio
 from alx._trees import PyTree, all_finite
-from alx.measurement.measurement import Measurement
-from alx.measurement.pooling import weights_of
+from alx.measurement.measurement import Measurement, weights_of
 from alx.multipliers.state import ROW_FIELDS, DualState
 
 BLOCK = 4096  # A pass over all the rows takes this many at a time, so that it needs little memory.

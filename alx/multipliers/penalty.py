@@ -10,8 +10,8 @@ from jax import Array, lax
 from alx._numerics import greatest, ratio
 from alx._replicas import AxisName
 from alx._trees import PyTree, all_finite, select
-from alx.measurement import pooling
-from alx.measurement.measurement import Measurement, checked
+from alx.measurement.measurement import Measurement, checked, weights_of
+from alx.measurement.pooling import over_replicas
 from alx.methods.protocol import Samples
 from alx.multipliers import indexed
 from alx.multipliers.sides import Kind, net_multiplier, side_multipliers, to_sides, violation_of
@@ -76,28 +76,28 @@ def pressure(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = N
 def parts_of(state: PyTree, constraint_value: PyTree, axis_name: AxisName) -> tuple[list[Parts], Any]:
     """Each state's parts, and the structure of the pytree of states."""
     entries, structure = pair_up(state, constraint_value, "constraint_value")
-    for name, _, given in entries:
+    parts = []
+    for name, dual, given in entries:
         if isinstance(given, bool) or getattr(given, "dtype", None) == jnp.bool_:
             raise TypeError(f"{name} is a bool, which has no gradient. Pass the value itself, not a comparison.")
-    measured = [checked_for(dual, name, given, dual.shape) for name, dual, given in entries]
-    measured, _ = pooling.over_replicas(measured, None, axis_name)
-    results = [_parts(dual, m) for (_, dual, _), m in zip(entries, measured, strict=True)]
-    # A plain value gets a plain violation back, and a Measurement gets a Measurement.
-    return [
-        parts if isinstance(given, Measurement) else parts._replace(violation=parts.violation.value)
-        for parts, (_, _, given) in zip(results, entries, strict=True)
-    ], structure
+        own = _parts(dual, for_training(dual, name, given, dual.shape, axis_name))
+        # A plain value gets a plain violation back, and a Measurement gets a Measurement.
+        parts.append(own if isinstance(given, Measurement) else own._replace(violation=own.violation.value))
+    return parts, structure
 
 
 def total(parts: list[Parts]) -> Array:
     return jnp.array([part.penalty for part in parts]).sum()
 
 
-def checked_for(state: DualState, name: str, given: Any, shape: tuple[int, ...]) -> Measurement:
-    """A value or a violation as a checked `Measurement` that this state's method can train on."""
+def for_training(state: DualState, name: str, given: Any, shape: tuple[int, ...], axis_name: AxisName) -> Measurement:
+    """A value or a violation as a checked `Measurement`, pooled over the replicas, with only what training needs."""
     if state.method.needs_features and getattr(given, "features", None) is None:
         raise TypeError(f"{name} has no features for its network. Pass alx.Measurement(values, features=...).")
-    return checked(name, given, shape, samples=True)
+    measured = over_replicas(checked(name, given, shape, samples=True), axis_name)
+    # A rate that loses its statistics before it is pooled must be refused if it is pooled later.
+    edited = not measured.pooled_over and (measured.edited or measured.tally is not None)
+    return measured.replace(tally=None, standard_error=None, names=None, logit_counts=None, edited=edited)
 
 
 @jax.jit
@@ -115,10 +115,10 @@ def _parts(state: DualState, measured: Measurement) -> Parts:
         # `observe` writes these rows in place, so it must wait until they have been read here.
         observed = observed.replace(index=indexed.once_taken(state, observed.index))
     violation = violation_of(kind, state.bound, differentiable(measured.value, measured.surrogate))
-    weight = to_sides(kind, pooling.weights_of(measured))
+    weight = to_sides(kind, weights_of(measured))
     if measured.features is not None:
         measured, _ = over_samples(state, observed, violation)
-        violation, weight = measured.value, pooling.weights_of(measured)
+        violation, weight = measured.value, weights_of(measured)
 
     # A batch with more data behind it counts for more, by the same factor as it does in `Window.mean`.
     present = weight > 0
@@ -148,7 +148,7 @@ def over_samples(state: DualState, observed: Measurement, violation: Array) -> t
     The method weighs the samples by their `observed` violations, and may learn from them. This returns the weighted
     sum of `violation`, and the state with what the method has learned.
     """
-    weight = pooling.weights_of(observed)
+    weight = weights_of(observed)
     present, total_weight = weight > 0, weight.sum(0, keepdims=True)
     samples = lax.stop_gradient((jnp.where(present, observed.value, 0), ratio(weight, total_weight), observed.features))
     weights, memory = state.method.weigh(state.shared_memory, Samples(*samples, state.kind == "equal_to"))

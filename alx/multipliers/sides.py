@@ -37,13 +37,13 @@ def value_of(kind: Kind, bound: Array, violation: Array) -> Array:
     return bound - violation if kind == "at_least" else bound + violation
 
 
-def excess_over(kind: Kind, bound: Any, low: Any, high: Any) -> Any:
-    """How far the worst value from `low` to `high` lies outside the bounds; negative inside. It takes JAX or NumPy.
+def excess_over(kind: Kind, bound: Any, low: Any, high: Any = None) -> Any:
+    """How far a value, or the worst one from `low` to `high`, lies outside the bounds. It is negative inside.
 
-    With `low` and `high` swapped, it gives the excess of the best value in that range.
+    With `low` and `high` swapped, it gives the excess of the best value in that range. It takes JAX or NumPy.
     """
     floor, ceiling = (bound[..., 0], bound[..., 1]) if kind == "between" else (bound, bound)
-    under, over = floor - low, high - ceiling
+    under, over = floor - low, (low if high is None else high) - ceiling
     return over if kind == "at_most" else under if kind == "at_least" else under.clip(min=over)
 
 

@@ -12,12 +12,11 @@ from alx import _checks, _replicas
 from alx._numerics import ratio
 from alx._replicas import AxisName
 from alx._trees import PyTree, all_finite, map_alike, mapped, select
-from alx.measurement import pooling
-from alx.measurement.measurement import Measurement, one_class
+from alx.measurement.measurement import Measurement, one_class, weights_of
 from alx.methods.protocol import Feedback, Reading
 from alx.multipliers import indexed
 from alx.multipliers.history import worst_recent_violation
-from alx.multipliers.penalty import checked_for, over_samples
+from alx.multipliers.penalty import for_training, over_samples
 from alx.multipliers.sides import excess_over, least_side, value_of
 from alx.multipliers.state import DualState, on_schedule, pair_up
 from alx.multipliers.window import Sum, batch_examples, cadence_of
@@ -72,7 +71,7 @@ def observe(
 
 
 class Batch(NamedTuple):
-    """What `observe` is told about a batch, other than its violations. Each field can be summed over replicas."""
+    """What `observe` is told about a batch, other than its violations."""
 
     examples: Sum
     force: Array
@@ -103,18 +102,14 @@ def observe_batch(
     """
     entries, structure = pair_up(duals, violations, "violation")
     readings = [reading for _, _, reading in pair_up(duals, readings, "reading")[0]]
-    given = [checked_for(dual, name, v, dual.stored_bound.shape) for name, dual, v in entries if v is not None]
-    pooled, batch = pooling.over_replicas(given, batch, axis_name)
-    if batch.loss is not None:
-        batch = batch._replace(loss=batch.loss / _replicas.count(axis_name))
-
+    batch = _replicas.total(batch._replace(loss=None), axis_name)._replace(loss=_replicas.mean(batch.loss, axis_name))
     calls = []
-    for (_, dual, v), reading in zip(entries, readings, strict=True):
+    for (name, dual, given), reading in zip(entries, readings, strict=True):
+        observed = None if given is None else for_training(dual, name, given, dual.stored_bound.shape, axis_name)
         examples = max(dual.method.update_examples, fallback_cadence) if update_examples is None else update_examples
-        cadence = cadence_of(examples, world_size, axis_name)
-        calls.append((dual, None if v is None else pooled.pop(0), reading, batch, cadence, use_batch))
+        calls.append((dual, observed, reading, batch, cadence_of(examples, world_size, axis_name), use_batch))
     # `map_alike` stacks the states, which would copy every row of one that is indexed.
-    is_indexed = any(measured.index is not None for measured in given)
+    is_indexed = any(isinstance(given, Measurement) and given.index is not None for _, _, given in entries)
     results = [_observe(*call) for call in calls] if is_indexed else map_alike(_observe, calls)
     return structure.unflatten(new for new, _ in results), structure.unflatten(updated for _, updated in results)
 
@@ -144,7 +139,7 @@ def _observe(
 
     # An entry is present if it has a weight, usable if it is also finite, and skipped if it is present but not usable.
     is_valid = ~jnp.isnan(cadence.high) & (batch.examples.high + batch.examples.low > 0)
-    present = use_batch & (pooling.weights_of(observed) > 0)
+    present = use_batch & (weights_of(observed) > 0)
     usable = present & is_valid & jnp.isfinite(observed.value)
     if observed.index is not None:
         usable &= indexed.in_range(observed, state.shape[0])
@@ -180,7 +175,7 @@ def _add(
     state: DualState, observed: Measurement, usable: Array, skipped: Array, worst_sample: Array | None = None
 ) -> DualState:
     """Add the usable violations to the window and to the report's history. One that overflows the sum is skipped."""
-    violation, weight = jnp.where(usable, observed.value, 0), jnp.where(usable, pooling.weights_of(observed), 0)
+    violation, weight = jnp.where(usable, observed.value, 0), jnp.where(usable, weights_of(observed), 0)
     window = state.window.add(mapped(state.method.admit, violation)(violation), weight)
     added = usable & jnp.isfinite(window.total.high)
     state = replace(state, clock=state.clock.add_skipped(usable & ~added))
@@ -206,16 +201,13 @@ def _record(
     kind, bound, clock = state.kind, state.bound, state.clock
     value = value_of(kind, bound, violation if worst_sample is None else worst_sample)
     share, count, added = (least_side(kind, x) for x in (share, state.window.observations, added))
-
-    def excess_at(value: Array) -> Array:
-        return excess_over(kind, bound, value, value)
-
+    excess = excess_over(kind, bound, value)
     if worst_sample is not None:
-        share = jnp.where(excess_at(value) > 0, count.astype(share.dtype) + 1, share)
+        share = jnp.where(excess > 0, count.astype(share.dtype) + 1, share)
     history = state.history.add(value, share, state.multiplier, count)
-    excess = excess_at(value)
     recorded = added & jnp.isfinite(excess + history.roughness + history.noise + history.wander)
-    summary = state.summary.add(excess, excess_at(history.level), recorded, skipped.any(), is_one_class, clock.steps)
+    level_excess = excess_over(kind, bound, history.level)
+    summary = state.summary.add(excess, level_excess, recorded, skipped.any(), is_one_class, clock.steps)
     return replace(state, history=select(recorded, history, state.history), summary=summary)
 
 

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from alx import _checks
 from alx._replicas import AxisName, unsharded
 from alx.measurement.measurement import Measurement, with_statistics
-from alx.measurement.pooling import pool_replicas
+from alx.measurement.pooling import over_replicas
 from alx.measurement.statistics import JUDGING, STEERING, Moments, Statistics, Sums, merge_moments
 
 GOLDEN = 0x9E3779B9  # 2³² over the golden ratio. Its multiples split the rows evenly, whatever period their order has.
@@ -229,7 +229,7 @@ def measured(
     sound = (batch.valid & (valid | ~batch.present)).all()
     statistics = _statistics(scores, batch.weights, batch.groups, sound, limits, batch.names)
     own = with_statistics(Measurement(None, names=batch.names, **fields), statistics)
-    return own if batch.axis_name is None else pool_replicas([own], None, batch.axis_name)[0][0]
+    return over_replicas(own, batch.axis_name)
 
 
 @functools.partial(jax.jit, static_argnames="names")

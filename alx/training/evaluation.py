@@ -18,8 +18,8 @@ from alx import _models
 from alx._trees import PyTree, is_inexact
 from alx.diagnostics.rule import alpha_of, named_states
 from alx.diagnostics.verdicts import of_values
-from alx.measurement.measurement import Measurement, checked, part_of
-from alx.measurement.pooling import pool, weights_of
+from alx.measurement.measurement import Measurement, checked, part_of, weights_of
+from alx.measurement.pooling import pool
 from alx.measurement.statistics import JUDGING, STEERING, Moments
 from alx.multipliers.state import DualState, pair_up
 from alx.projection.problem import movable_of_kind

@@ -20,8 +20,7 @@ from jax import Array, lax
 
 from alx._numerics import plus, ratio
 from alx._trees import PyTree, select
-from alx.measurement import pooling
-from alx.measurement.measurement import Measurement, checked
+from alx.measurement.measurement import Measurement, checked, weights_of
 from alx.methods.protocol import Feedback, Method
 from alx.multipliers import indexed
 from alx.multipliers.penalty import penalty, pressure
@@ -201,7 +200,7 @@ def _counted(state: DualState, violation: PyTree) -> Measurement:
             "step. Fix the points, and give the state a multiplier for each with shape=; or use Adam."
         )
     seen = checked("violation", violation, state.bound.shape)
-    return Measurement(seen.value, weight=(pooling.weights_of(seen) > 0).astype(float), index=seen.index)
+    return Measurement(seen.value, weight=(weights_of(seen) > 0).astype(float), index=seen.index)
 
 
 def _reach(state: DualState, seen: Measurement) -> Array:

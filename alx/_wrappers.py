@@ -44,9 +44,10 @@ def refuse_private(state: optax.OptState, wrapper: str) -> None:
         )
 
 
-def check_function(name: str, function: object) -> None:
-    if not callable(function):
-        raise TypeError(f"{name} must be a function of (params, *constraint_args), but got {function!r}.")
+def check_functions(**functions: object) -> None:
+    for name, function in functions.items():
+        if not callable(function):
+            raise TypeError(f"{name} must be a function of (params, *constraint_args), but got {function!r}.")
 
 
 def constraint_args(params: PyTree, extra_args: dict[str, Any]) -> tuple[PyTree, ...]:

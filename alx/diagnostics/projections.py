@@ -20,10 +20,12 @@ def judge_projection(
     name: str, state: ProjectionState, tolerances: Mapping[str, ArrayLike | None]
 ) -> dict[str, Verdict]:
     """A verdict for each named constraint. One with no tolerance of its own has the projection's."""
+    # The residual is that of where the last step should have ended. A rare reset is the user's own business.
+    is_altered = state.altered >= max(3, 0.05 * int(state.steps))
     doubts = {
         "It has taken no step.": state.steps == 0,
         "Most steps were skipped.": state.skipped > state.steps,
-        "The steps are changed after it.": is_altered(state),  # The residual is that of where they should have ended.
+        "The update is changed afterwards. Put the learning rate, and all else, inside projected.": is_altered,
     }
     doubt = next((f"{doubt} Call the constraint on the parameters." for doubt, holds in doubts.items() if holds), None)
 
@@ -38,18 +40,8 @@ def judge_projection(
     return {key: verdict(tolerances[name if tolerances[key] is None else key], *row) for key, row in rows.items()}
 
 
-def is_altered(state: ProjectionState) -> bool:
-    """Whether the parameters often fail to follow the updates. A rare reset is the user's own business."""
-    return int(state.altered) >= max(3, 0.05 * int(state.steps))
-
-
 def projection_findings(state: ProjectionState, verdicts: dict[str, Verdict]) -> Iterator[str]:
     yield from skipped_steps(state.skipped)
-    if is_altered(state):
-        yield (
-            "the parameters do not end where the projection sends them, so something changes the update afterwards. "
-            "Put the learning rate, and everything else, inside projected's optimizer."
-        )
     if count := int(state.unconverged):
         yield f"the solve did not converge on {count} steps. Raise max_iterations, or drop near-duplicate constraints."
     if any(verdict.status == "violated" for verdict in verdicts.values()) and (count := int(state.unmet)) >= 5:

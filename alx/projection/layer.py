@@ -8,19 +8,30 @@ References:
 """
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import core
 
 from alx import _wrappers
 from alx._numerics import ratio
 from alx._trees import PyTree, all_finite, select
-from alx.projection import norms
-from alx.projection.linear_algebra import Operator, Vector, each, noise, projected_cg, solving, where
+from alx.projection.linear_algebra import (
+    MAX_ITERATIONS,
+    Iterate,
+    Operator,
+    Vector,
+    conjugate_residuals,
+    each,
+    noise,
+    solving,
+    where,
+)
 from alx.projection.linearization import FAR, Affine, Linearization, Solution, linearize
-from alx.projection.problem import ConstraintFn, Mask, Problem, movable_of_kind, problem_at
+from alx.projection.problem import ConstraintFn, Mask, Problem, given_constraints, movable_of_kind, problem_at
 
 MAX_OUTER_ITERATIONS = 200
 PATIENCE = 20  # It gives up after this many steps in a row that are negligible, yet do not pass the checks.
@@ -33,11 +44,8 @@ class Found(NamedTuple):
     point: Vector
     multipliers: Vector  # λ, for the rows in their own units.
     binding: Vector
-    reach: Array  # See `norms.smoothed`.
+    reach: Array  # See `_smoothed`.
     converged: Array
-
-
-Saved = tuple[Found, list[Array]]  # The answer, and the arrays that the constraints close over.
 
 
 class Outcome(NamedTuple):
@@ -81,8 +89,9 @@ def project(
         0.6000 0.8000 True
     """
     args = _wrappers.constraint_args(x, {"constraint_args": constraint_args})
+    constraints = given_constraints(equality=equality, inequality=inequality)
     with jax.default_matmul_precision("highest"):
-        problem = problem_at(x, movable_of_kind(mask, x, jnp.number), equality, inequality, args, None).joined()
+        problem = problem_at(x, movable_of_kind(mask, x, jnp.number), constraints, args, None).joined()
         traced = jax.make_jaxpr(problem.evaluate)(problem.point)  # `jax.closure_convert` would miss traced integers.
         affine = problem.is_affine()
 
@@ -90,7 +99,7 @@ def project(
         evaluate = lambda point: Vector(jax.core.eval_jaxpr(traced.jaxpr, constants, *point.parts))  # noqa: E731
         return dataclasses.replace(problem, point=start, evaluate=evaluate)
 
-    def forward(start: Vector, constants: list[Array]) -> tuple[tuple[Vector, Outcome], Saved]:
+    def forward(start: Vector, constants: list[Array]) -> tuple[tuple[Vector, Outcome], PyTree]:
         with solving((start, constants)):
             found = (_nearest_on_affine if affine else _nearest_on_curved)(given(start, constants))
             there = given(found.point, constants)
@@ -98,13 +107,13 @@ def project(
         worst = abs(where((residuals < 0) & problem.is_inequality, 0, residuals)).max()
         return (found.point, Outcome(worst, found.converged)), (found, constants)
 
-    def backward(saved: Saved, cotangents: tuple[Vector, Outcome]) -> tuple[Vector, list[Array]]:
+    def backward(saved: PyTree, cotangents: tuple[Vector, Outcome]) -> tuple[Vector, list[Array]]:
         found, constants = saved
         with solving((saved, cotangents)):
-            there = norms.smoothed(given(found.point, constants), found.point, found.reach).differentiable()
+            there = _smoothed(given(found.point, constants), found.point, found.reach).differentiable()
 
             def conditions(constants: list[Array]) -> tuple[Vector, Vector]:
-                varied = norms.smoothed(given(found.point, constants), found.point, found.reach)
+                varied = _smoothed(given(found.point, constants), found.point, found.reach)
                 return _normal_force(varied, found.multipliers, there.point), varied.evaluate(there.point)
 
             along, across = _adjoint(there, found, cotangents[0], affine)
@@ -166,9 +175,14 @@ def _decompose(active: Linearization, vector: Vector) -> tuple[Vector, Solution]
     return vector + solution.change, solution
 
 
+def _solve_along(active: Linearization, hessian: Operator, b: Vector) -> Iterate:
+    """Hy = b, along the rows. It does not converge unless H is positive there."""
+    return conjugate_residuals(hessian, b, 16 * b.eps, 16 * b.eps, MAX_ITERATIONS, lambda v: _decompose(active, v)[0])
+
+
 class OuterIterate(NamedTuple):
     found: Found
-    relaxation: list[Array]  # See `norms.smoothed`.
+    relaxation: list[Array]  # See `_smoothed`.
     stiffness: Array  # The size of H along the last step.
     price: Array  # Of a violation, in the line search.
     share: Array  # Of the last step, that the line search took.
@@ -196,7 +210,7 @@ def _nearest_on_curved(problem: Problem) -> Found:
         point, back = last.found.point, start - last.found.point
         # An apex at the origin has no size but the distance from x. A ball is solved before that could blunt it.
         reach = point.norm() + jnp.where(last.number < SHARP_ITERATIONS, 0, back.norm() / 8)
-        here = norms.smoothed(problem, point, reach, last.relaxation).differentiable()
+        here = _smoothed(problem, point, reach, last.relaxation).differentiable()
         linear, rounding = linearize(here), here.resolution() + start.eps * back.norm()
         # Under a greater stiffness, rounding in the residuals would outweigh the multipliers in choosing the rows.
         stiffness = jnp.clip(last.stiffness, start.eps**0.5, 1 + ratio(1e-4 * back.norm(), here.resolution()))
@@ -222,7 +236,7 @@ def _nearest_on_curved(problem: Problem) -> Found:
         waited = jnp.where(negligible | (move.norm() == 0), last.waited + 1, 0)
         return OuterIterate(
             select(sound, Found(moved, active.multipliers, active.binding, reach, converged), last.found),
-            [jnp.where(stationary, 0, r) for r in norms.relaxed(problem, last.relaxation, point, moved, share)],
+            [jnp.where(stationary, 0, r) for r in _relaxed(problem, last.relaxation, point, moved, share)],
             jnp.where(stationary | (curvature == 0), stiffness, curvature),
             price,
             share,
@@ -234,7 +248,7 @@ def _nearest_on_curved(problem: Problem) -> Found:
     def go_on(last: OuterIterate) -> Array:
         return ~last.found.converged & (last.waited < PATIENCE) & (last.number < MAX_OUTER_ITERATIONS)
 
-    blank, relaxation = _unsolved(problem), [jnp.ones_like(root) for root in norms.roots(problem, start)]
+    blank, relaxation = _unsolved(problem), [jnp.ones_like(root) for root in _roots(problem, start)]
     zero, count = blank.multipliers.sum(), blank.converged.astype(jnp.int32)
     first = OuterIterate(blank, relaxation, zero + 1, zero, zero + 1, count, count, count)
     return lax.while_loop(go_on, advance, first).found
@@ -268,9 +282,9 @@ def _newton_step(
     normal = linear.solve(None, linear.distances(linear.residuals), jnp.where(is_stuck, 0.3, 0)).change
     force = active.tangent - _decompose(linear, hessian(normal))[0]
     force = where(force.norm() > 8 * back.eps * (back.norm() + active.weight), force, 0)
-    newton = projected_cg(hessian, lambda v: _decompose(linear, v)[0], where(probing, noise(back), force))
+    newton = _solve_along(linear, hessian, where(probing, noise(back), force))
     longest = TRUST * back.norm() + normal.norm()
-    escape = newton.direction * ratio(longest, newton.direction.norm())
+    escape = newton.residual * ratio(longest, newton.residual.norm())
     along = where(newton.singular, escape, 0) + where(probing, 0, newton.solution)
     return normal, along * jnp.minimum(ratio(longest, along.norm()), 1), newton.converged
 
@@ -324,9 +338,83 @@ def _adjoint(problem: Problem, found: Found, cotangent: Vector, affine: bool) ->
     if not affine:
         hessian = _hessian(problem, found.multipliers)
         tangent = where(along.norm() > 8 * along.eps * weights.norm(), along, 0)  # At a vertex it is only rounding.
-        newton = projected_cg(hessian, lambda vector: _decompose(active, vector)[0], tangent)
+        newton = _solve_along(active, hessian, tangent)
         along, solved = newton.solution, solved & newton.converged
         weights -= _decompose(active, hessian(along) - along)[1].multipliers
     # The root of −1 is NaN. A literal NaN would trip `jax.debug_nans` even where it is not chosen.
     scale = size * jnp.sqrt(jnp.where(solved & linear.finite | (size == 0), 1, -1).astype(size.dtype))
     return along * scale, where(found.binding, weights * linear.inverse_norms, 0) * scale
+
+
+def _smoothed(problem: Problem, point: Vector, reach: Array, relaxation: list[Array] | None = None) -> Problem:
+    """The problem at `point`, with each root's floor a tiny share of its value `reach` away from there.
+
+    A norm r = √s is the least value of (s/t + t)/2, taken at t = r. Keeping t above a floor gives Huber's function,
+    which is the norm itself above the floor and a parabola below it. So the search can end at the apex of a cone.
+
+    A norm has no curvature towards its zero, so Newton's step overshoots that. `relaxation` gives each root that share
+    of the curvature of the parabola with t fixed, whose minimum is the zero. It changes no value and no gradient.
+
+    References:
+        Chan, Golub and Mulet, A nonlinear primal-dual method for total variation-based image restoration, SIAM Journal
+        on Scientific Computing 20(6), 1999, for why Newton's method needs more curvature than a norm has.
+    """
+    direction = noise(point)
+    typical = zip(_roots(problem, point), _roots(problem, point + direction * (reach / direction.norm())), strict=True)
+    floors = [lax.stop_gradient(jnp.fmax(point.eps**0.7 * jnp.fmax(*pair), 1e-10)) for pair in typical]
+
+    def evaluate(point: Vector) -> Vector:
+        settings = zip(floors, relaxation or [0 * floor for floor in floors], strict=True)
+        return _evaluate_with(problem, point, sqrt=lambda square: _huber(square, *next(settings)))
+
+    return dataclasses.replace(problem, point=point, evaluate=evaluate)
+
+
+def _relaxed(problem: Problem, last: list[Array], old: Vector, new: Vector, share: Array) -> list[Array]:
+    """The relaxation under which the step from `old` to `new`, taken whole, would have ended at each root's zero."""
+    pairs = zip(_roots(problem, old), _roots(problem, new), strict=True)
+    changes = [ratio(abs(after - before), before * share.astype(before.dtype)) for before, after in pairs]
+    return [jnp.fmin((relaxation + 1e-3) * change, 1) for relaxation, change in zip(last, changes, strict=True)]
+
+
+def _huber(square: Array, floor: Array, relaxation: Array) -> Array:
+    below = abs(square) < floor**2
+    root = jnp.sqrt(jnp.where(below, floor**2, square))
+    fixed = lax.stop_gradient(root)
+    return root + jnp.where(below, 1, relaxation) * ((square / fixed + fixed) / 2 - root)
+
+
+def _roots(problem: Problem, point: Vector) -> list[Array]:
+    """Every square root that the constraints take at `point`, in order."""
+    found = []
+
+    def record(square: Array) -> Array:
+        found.append(jnp.sqrt(square))
+        return found[-1]
+
+    _evaluate_with(problem, point, sqrt=record)
+    return found
+
+
+def _evaluate_with(problem: Problem, point: Vector, sqrt: Callable[[Array], Array]) -> Vector:
+    """The residuals at `point`, with `sqrt` in place of every square root."""
+
+    def interpret(closed: core.ClosedJaxpr, inputs: list[Array]) -> list[Array]:
+        values = dict(zip([*closed.jaxpr.constvars, *closed.jaxpr.invars], [*closed.consts, *inputs], strict=True))
+
+        def read(variables: Sequence[core.Var | core.Literal]) -> list[Array]:
+            return [v.val if isinstance(v, core.Literal) else values[v] for v in variables]
+
+        for equation in closed.eqns:
+            if equation.primitive.name == "sqrt":
+                results = [sqrt(*read(equation.invars))]
+            elif equation.primitive.name == "jit":  # As in `jnp.linalg.norm`.
+                results = interpret(equation.params["jaxpr"], read(equation.invars))
+            else:
+                variables = list(dict.fromkeys(v for v in equation.invars if isinstance(v, core.Var)))
+                alone = closed.jaxpr.replace(constvars=[], invars=variables, outvars=equation.outvars, eqns=[equation])
+                results = jax.core.eval_jaxpr(alone, [], *read(variables))
+            values |= zip(equation.outvars, results, strict=True)
+        return read(closed.jaxpr.outvars)
+
+    return Vector(interpret(jax.make_jaxpr(problem.evaluate)(point), point.parts))

@@ -122,57 +122,38 @@ def _first(solution: Vector, residual: Vector, goal: Array) -> Iterate:
     return Iterate(solution, residual, zero, zero, 0 * goal, goal < 0, solved, jnp.zeros((), jnp.int32))
 
 
-def conjugate_residuals(matrix: Operator, b: Vector, goal: Array, max_iterations: int) -> Iterate:
-    """A least-squares solution of Ay = b, for A symmetric and positive semi-definite with norm about 1.
+def conjugate_residuals(
+    matrix: Operator, b: Vector, tolerance: float, flat: float, limit: int, project: Operator = lambda vector: vector
+) -> Iterate:
+    """A least-squares solution of Ay = b within the range of `project`, for a symmetric A, to a relative `tolerance`.
 
-    Conjugate gradients, as in `jax.scipy.sparse.linalg`, diverge when A is singular and b is not in its
-    range. Repeated rows make it singular, and rounding alone takes b out of its range.
+    It stops and sets `singular` at a `residual` along which the curvature of A is at most `flat`. Conjugate gradients
+    would diverge when A is singular and b is not in its range, which repeated rows and rounding bring about.
 
     References:
         Saad, Iterative Methods for Sparse Linear Systems, 2nd edition, 2003, section 6.8.
     """
+    goal = tolerance * b.norm()
 
     def iterate(last: Iterate) -> Iterate:
-        product = matrix(last.residual)
+        product = project(matrix(last.residual))
         energy = last.residual.dot(product)
-        singular = ~(energy > b.eps * last.residual.dot(last.residual))
+        singular = ~(energy > flat * last.residual.dot(last.residual))
         momentum = ratio(energy, last.energy)
         direction, image = last.residual + last.direction * momentum, product + last.auxiliary * momentum
         length = jnp.where(singular, 0, ratio(energy, image.dot(image)))
-        solution, residual = last.solution + direction * length, last.residual - image * length
-        converged = singular | (residual.norm() <= goal)
-        return Iterate(solution, residual, direction, image, energy, singular, converged, last.iteration + 1)
-
-    return lax.while_loop(lambda s: ~s.converged & (s.iteration < max_iterations), iterate, _first(b.zeros(), b, goal))
-
-
-def projected_cg(matrix: Operator, project: Operator, b: Vector) -> Iterate:
-    """Minimise ½y·Ay − b·y over the range of `project`. It stops at a `direction` along which A is not positive.
-
-    References:
-        Gould, Hribar and Nocedal, On the solution of equality constrained quadratic programming problems arising
-        in optimization, SIAM Journal on Scientific Computing 23(4), 2001.
-    """
-    goal = 16 * b.eps * b.norm()
-
-    def iterate(last: Iterate) -> Iterate:
-        energy = last.residual.dot(last.residual)
-        direction = last.residual + last.direction * ratio(energy, last.energy)
-        image = matrix(direction)
-        singular = ~(direction.dot(image) > 16 * b.eps * direction.dot(direction))
-        length = jnp.where(singular, 0, ratio(energy, direction.dot(image)))
         solution, residual = last.solution + direction * length, project(last.residual - image * length)
         converged = ~singular & (residual.norm() <= goal)
         return Iterate(solution, residual, direction, image, energy, singular, converged, last.iteration + 1)
 
     start = _first(b.zeros(), project(b), goal)
-    return lax.while_loop(lambda s: ~s.converged & ~s.singular & (s.iteration < MAX_ITERATIONS), iterate, start)
+    return lax.while_loop(lambda s: ~s.converged & ~s.singular & (s.iteration < limit), iterate, start)
 
 
-def bounded_cg(
+def bounded_conjugate_gradients(
     matrix: Operator, b: Vector, bounded: Vector, guess: Vector, damping: Scalar, floor: Scalar, limit: int
 ) -> Iterate:
-    """Minimise ½y·(A + damping)y − b·y with y ≥ 0 where `bounded`, for A as in `conjugate_residuals`.
+    """Minimise ½y·(A + damping)y − b·y with y ≥ 0 where `bounded`, for A positive semi-definite with norm near 1.
 
     Each iteration lowers the objective, so it cannot cycle, and may fix or free any number of elements. If there is no
     minimum, it starts again with a little damping and sets `singular`. It ends when the residual is negligible beside

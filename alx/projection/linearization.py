@@ -79,9 +79,9 @@ class Linearization:
         size = abs(excess).max()
         b = excess * ratio(1, size)
         gram = lambda y: self.gram(y) + y * damping  # noqa: E731
-        found = linear_algebra.conjugate_residuals(gram, b, self.precision / 4 * b.norm(), self.max_iterations)
+        found = linear_algebra.conjugate_residuals(gram, b, self.precision / 4, b.eps, self.max_iterations)
         y = found.solution * size
-        return Solution(-self.vjp(y), y, y * damping + found.residual * size, found.converged)
+        return Solution(-self.vjp(y), y, y * damping + found.residual * size, found.converged | found.singular)
 
     def gram(self, rows: Vector) -> Vector:
         """The product with JJᵀ."""
@@ -126,7 +126,9 @@ class Linearization:
 
     def _dual(self, b: Vector, bounded: Vector, guess: Vector, shift: Scalar, floor: Scalar) -> tuple[Vector, Iterate]:
         """The change, and the search for the multipliers."""
-        found = linear_algebra.bounded_cg(self.gram, b, bounded, guess, shift, floor, self.max_iterations)
+        found = linear_algebra.bounded_conjugate_gradients(
+            self.gram, b, bounded, guess, shift, floor, self.max_iterations
+        )
         return -self.vjp(found.solution), found
 
     def violated(self, rows: Vector, held: Vector | bool = False) -> Vector:
@@ -256,7 +258,7 @@ class Affine(Dense):
         b, bounded, guess = (Vector([rows.parts[0][count:]]) for rows in (b, bounded, guess))
         # An inequality that lies in the span of the equalities is decided by them.
         b = where(jnp.linalg.norm(reduced, axis=1) > self.precision, b - overlap @ of_equalities, 0)
-        found = linear_algebra.bounded_cg(gram, b, bounded, guess, shift, floor, self.max_iterations)
+        found = linear_algebra.bounded_conjugate_gradients(gram, b, bounded, guess, shift, floor, self.max_iterations)
         y, onto_equalities = found.solution.parts[0], inverse @ of_equalities
         multipliers = Vector([jnp.concatenate([onto_equalities @ inverse - y @ overlap, y])])
         return _combination(self.basis, -onto_equalities - y @ reduced), found._replace(solution=multipliers)

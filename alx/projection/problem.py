@@ -13,10 +13,11 @@ from jax.typing import ArrayLike, DTypeLike
 from alx import _replicas
 from alx._replicas import AxisName
 from alx._trees import PyTree, name_of
-from alx._wrappers import check_function
+from alx._wrappers import check_functions
 from alx.projection.linear_algebra import Operator, Vector, each, noise, where
 
 ConstraintFn = Callable[..., PyTree]
+Constraints = dict[str, ConstraintFn]  # Under the keys "equality" and "inequality". One may be missing.
 Mask = PyTree | Callable[[PyTree], PyTree] | None  # As in `optax.masked`.
 
 
@@ -157,23 +158,17 @@ def freeze(tree: PyTree, movable: list[bool]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def check_constraints(equality: ConstraintFn | None, inequality: ConstraintFn | None) -> None:
-    if equality is None and inequality is None:
+def given_constraints(**functions: ConstraintFn | None) -> Constraints:
+    given = {kind: function for kind, function in functions.items() if function is not None}
+    if not given:
         raise ValueError("equality and inequality are both None. Give at least one of them.")
-    for name, function in {"equality": equality, "inequality": inequality}.items():
-        if function is not None:
-            check_function(name, function)
+    check_functions(**given)
+    return given
 
 
 def problem_at(
-    params: PyTree,
-    movable: list[bool],
-    equality: ConstraintFn | None,
-    inequality: ConstraintFn | None,
-    args: tuple[PyTree, ...],
-    axis_name: AxisName,
+    params: PyTree, movable: list[bool], constraints: Constraints, args: tuple[PyTree, ...], axis_name: AxisName
 ) -> Problem:
-    check_constraints(equality, inequality)
     leaves, structure = jax.tree.flatten(params)
     free = [i for i, flag in enumerate(movable) if flag and jnp.size(leaves[i])]
     if any(jnp.iscomplexobj(leaves[i]) for i in free):
@@ -181,11 +176,10 @@ def problem_at(
     dtype = jnp.float64 if any(_float_type(leaves[i]) == jnp.float64 for i in free) else jnp.float32
     wide = [jnp.asarray(x, dtype) if i in free or _float_type(x).itemsize < 4 else x for i, x in enumerate(leaves)]
 
-    def residuals(positions: list[int], point: Vector) -> list[PyTree]:
+    def residuals(positions: list[int], point: Vector) -> dict[str, PyTree]:
         given = dict(zip(positions, point.parts, strict=True))
         tree = jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(wide)])
-        functions = {"equality": equality, "inequality": inequality}
-        return [f and _checked(name, f(tree, *args), dtype) for name, f in functions.items()]
+        return {kind: _checked(kind, function(tree, *args), dtype) for kind, function in constraints.items()}
 
     # Leaving out the leaves that the constraints do not read makes the rest of a large model cost nothing.
     traced, types = jax.make_jaxpr(lambda x: residuals(free, x), return_shape=True)(Vector([wide[i] for i in free]))
@@ -197,7 +191,7 @@ def problem_at(
             "The constraint must return at least one number that depends on a parameter that may move. "
             "Check that it reads its first argument, and that mask leaves those parameters free."
         )
-    is_inequality = [path[0].idx == 1 for path, _ in arrays]
+    is_inequality = [path[0].key == "inequality" for path, _ in arrays]
 
     def evaluate(point: Vector) -> Vector:
         parts = [array for array in jax.tree.leaves(residuals(positions, point)) if array.size]
@@ -207,7 +201,7 @@ def problem_at(
         point=Vector([wide[i] for i in positions]),
         evaluate=evaluate,
         is_inequality=Vector(is_inequality),
-        names=[_name(path) for path, _ in arrays],
+        names=[_name(path[1:]) for path, _ in arrays],
         bounds=["<= 0" if flag else "== 0" for flag in is_inequality],
         sizes=[array.size for _, array in arrays],
         positions=positions,

@@ -8,7 +8,7 @@ References:
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from alx._replicas import AxisName
 from alx._trees import PyTree, all_finite, nodes, select
 from alx.projection.linear_algebra import MAX_ITERATIONS, Vector, each, solving, where
 from alx.projection.linearization import DRIFT, FAR, Linearization, Solution, is_dense, linearize
-from alx.projection.problem import ConstraintFn, Mask, Problem, check_constraints, freeze, movable_of_kind, problem_at
+from alx.projection.problem import ConstraintFn, Mask, Problem, freeze, given_constraints, movable_of_kind, problem_at
 
 Optimize = Callable[[PyTree], tuple[PyTree, optax.OptState]]  # The inner optimizer, as a function of the gradient.
 
@@ -70,7 +70,7 @@ class ProjectionState(struct.PyTreeNode):
         binding: Whether any constraint is an equality, is broken, or held the last step back.
         unmet: Steps in a row that ended away from the constraints.
         altered: Steps that did not start where the one before should have ended.
-        step_length: The length of the optimizer's last step.
+        step_length: The length of the optimizer's last step, or a tenth of this field's last value if that is more.
         fingerprint: A checksum of where the last step should have ended.
         roster: The residual and status of each named constraint, which `report` shows.
         inner_state: The inner optimizer's state.
@@ -87,10 +87,6 @@ class ProjectionState(struct.PyTreeNode):
     fingerprint: Array
     roster: StatusTable
     inner_state: optax.OptState
-
-    def _replace(self, **changes: Array | StatusTable | optax.OptState) -> Self:
-        """As in every Optax state."""
-        return self.replace(**changes)
 
 
 def project_gradient(
@@ -169,14 +165,18 @@ def _transformation(
     axis_name: AxisName,
     max_iterations: int,
 ) -> optax.GradientTransformationExtraArgs:
-    check_constraints(equality, inequality)
+    constraints = given_constraints(equality=equality, inequality=inequality)
     inner = _wrappers.inner_optimizer(optimizer)
     _checks.require(operator.index(max_iterations) > 0, "max_iterations", max_iterations, "above 0")
 
     def init(params: PyTree) -> ProjectionState:
         inner_state = inner.init(params)
         _check_optimizer(inner_state, inequality is not None)
-        return _initial_state(inner_state, ["== 0"] * (equality is not None) + ["<= 0"] * (inequality is not None))
+        bounds = ["<= 0" if kind == "inequality" else "== 0" for kind in constraints]
+        sizes = {name: jnp.zeros((), jnp.float32) for name in ("residual", "step_length", "fingerprint")}
+        counts = {name: jnp.zeros((), jnp.int32) for name in ("steps", "skipped", "unconverged", "unmet", "altered")}
+        roster = status_table([""] * len(bounds), bounds, jnp.zeros(len(bounds)), jnp.full(len(bounds), SLACK))
+        return ProjectionState(**sizes, **counts, binding=jnp.zeros((), bool), roster=roster, inner_state=inner_state)
 
     def update(
         updates: PyTree, state: ProjectionState, params: PyTree = None, **extra_args: Any
@@ -194,7 +194,7 @@ def _transformation(
             return updates, select(all_finite(updates), new_state, inner_state)
 
         with jax.default_matmul_precision("highest"):
-            problem = problem_at(params, movable, equality, inequality, args, axis_name)
+            problem = problem_at(params, movable, constraints, args, axis_name)
             problem = problem.joined() if is_dense(problem) else problem
             inputs = problem.evaluate(problem.point), grads, state, inner_state
         with solving(inputs):
@@ -266,8 +266,8 @@ def _projected_step(
     problem: Problem, linear: Linearization, grads: PyTree, state: ProjectionState, optimize: Optimize
 ) -> tuple[PyTree, ProjectionState, optax.OptState]:
     # The optimizer sees only the part of the gradient that the constraints allow.
-    gradient = problem.take(grads)
-    reach = 2 * linear.precision * state.step_length.astype(gradient.dtype) + problem.resolution()
+    gradient, last_length = problem.take(grads), state.step_length.astype(problem.point.dtype)
+    reach = 2 * linear.precision * last_length + problem.resolution()
     blocking, held = _blocking_rows(linear, gradient, reach)
     optimize = jax.jit(optimize)  # So that it is traced once, though it is called in two places.
     updates, inner_state = optimize(problem.put(grads, gradient - blocking.change))
@@ -287,7 +287,8 @@ def _projected_step(
     unmet = linear.unmet(end.residuals, end.rounding, problem.point, end.step)
     converged = blocking.converged & allowing.converged & end.converged
     state = _with_outcome(state, problem, abs(linear.violated(end.residuals)), binding, unmet, converged)
-    state = _with_step(state, problem, end.step, length)
+    # `reach` may shrink no faster than the room does, or the next step would miss a boundary that blocked this one.
+    state = _with_step(state, problem, end.step, jnp.maximum(length, KEPT_ROOM * last_length))
     residual = jnp.where(all_finite((end.residuals, length)), state.residual, jnp.inf)
     return problem.put(updates, end.step), state.replace(residual=residual), inner_state
 
@@ -308,10 +309,11 @@ def _release(
     They must overcome the blocked part of the gradient, which the optimizer has not seen. Its step shows a least rate
     for that part. Only if they win at that rate is it run again, on the `whole` gradient, to measure its true rate.
     """
-    blocked, of_step = blocking.change, linear.restricted(held).solve(step, linear.residuals.zeros())
+    blocked = blocking.change
+    of_step, _ = linear.nearest(step, where(held, 0, -linear.slack()), held=held)  # With its signed multipliers.
 
     def leaves_at(rate: Array) -> Array:
-        return (linear.problem.is_inequality & (of_step.multipliers + blocking.multipliers * rate < 0)).any()
+        return (held & linear.problem.is_inequality & (of_step.multipliers + blocking.multipliers * rate < 0)).any()
 
     def true_rate() -> Array:
         """The step per unit of `blocked`: a harmonic mean over the coordinates, which errs on the low side."""
@@ -390,14 +392,6 @@ def _corrected(
     return lax.while_loop(lambda best: best.go_on, correct, first)
 
 
-def _initial_state(inner_state: optax.OptState, bounds: list[str]) -> ProjectionState:
-    sizes = {name: jnp.zeros((), jnp.float32) for name in ("residual", "step_length", "fingerprint")}
-    counts = {name: jnp.zeros((), jnp.int32) for name in ("steps", "skipped", "unconverged", "unmet", "altered")}
-    zeros = (jnp.zeros(len(bounds), dtype) for dtype in (jnp.float32, jnp.int32))
-    roster = status_table([""] * len(bounds), bounds, *zeros)
-    return ProjectionState(**sizes, **counts, binding=jnp.zeros((), bool), roster=roster, inner_state=inner_state)
-
-
 def _with_outcome(
     state: ProjectionState, problem: Problem, violations: Vector, binding: Vector, unmet: Array, converged: Array
 ) -> ProjectionState:
@@ -438,5 +432,6 @@ def status_table(names: list[str], bounds: list[str], residuals: Array, statuses
             break
         shown = shown[: min(len(shown), ROWS) - 1]
     table = np.pad(list(members.values()), ((0, ROWS - len(members)), (0, 0)))
-    worst = (jnp.where(table, values[None], 0).max(1) for values in (residuals, statuses))
+    typed = residuals.astype(jnp.float32), statuses.astype(jnp.int32)
+    worst = (jnp.where(table, values[None], 0).max(1) for values in typed)
     return StatusTable(jnp.asarray(np.frombuffer(text.ljust(BYTES, b"\0"), np.uint8)), *worst)

@@ -87,7 +87,7 @@ def constrained(
         [-1.0, -1.0]
     """
     inner = _wrappers.inner_optimizer(optimizer)
-    _wrappers.check_function("constraint_fn", constraint_fn)
+    _wrappers.check_functions(constraint_fn=constraint_fn)
     entries, structure = pair_up(duals, None, "duals")
     given = [dual for _, dual, _ in entries]
     if any(dual.is_rounded for dual in given):
@@ -227,15 +227,12 @@ def _penalised(extra_args: dict[str, Any], fixed: Penalty, term: Array, grads: P
 
         return objective
 
-    def of_gradient(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-        return lambda params, *args: _plus_penalty(function(params, *args), fixed.with_gradient(params)[2])
-
     forms: dict[str, Callable[[Any], Any]] = {
         "value": lambda value: jnp.asarray(value, term.dtype) + term,
         "grad": lambda _: grads,
         "value_fn": of_value,
         "obj_fn": of_value,
-        "grad_fn": of_gradient,
+        "grad_fn": lambda grad_fn: lambda x, *args: _plus_penalty(grad_fn(x, *args), fixed.with_gradient(x)[2]),
     }
     return extra_args | {
         name: form(extra_args[name]) for name, form in forms.items() if extra_args.get(name) is not None
@@ -244,9 +241,8 @@ def _penalised(extra_args: dict[str, Any], fixed: Penalty, term: Array, grads: P
 
 def _without_own(extra_args: dict[str, Any]) -> dict[str, Any]:
     """The extra arguments without those of `constrained`, for an optimizer that refuses any that it does not know."""
-    return {
-        name: given for name, given in extra_args.items() if name not in ("constraint_args", "num_examples", "loss")
-    }
+    own = ("constraint_args", "num_examples", "loss")
+    return {name: given for name, given in extra_args.items() if name not in own}
 
 
 def _initial_search(inner_state: optax.OptState, params: PyTree, states: int, axis_name: AxisName) -> SearchState:

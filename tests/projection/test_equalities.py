@@ -68,7 +68,7 @@ def test_a_bad_number_skips_the_step(equality, gradient):
     tx, x = alx.projected(optax.adam(0.1), equality), jnp.zeros(100)
     update, state = jax.jit(tx.update)(jnp.full(100, gradient), tx.init(x), x)
     assert not update.any()
-    chex.assert_trees_all_equal(state, tx.init(x)._replace(skipped=1))
+    chex.assert_trees_all_equal(state, tx.init(x).replace(skipped=1))
     assert "skipped 1 steps" in str(alx.report(state))
 
 

@@ -47,9 +47,9 @@ def test_projected_descent_on_the_distance_ends_at_the_nearest_point(name, size,
         rate = 1.0 if name == "polytope" else 0.03 / jnp.maximum(jnp.linalg.norm(x), 1)
         tx = alx.projected(optax.sgd(rate), equality, inequality=inequality)
         path, state = descend(tx, toward(x), x, steps)
-        return path[-1], state
+        return path[-2:], state  # Two steps, so that a cycle between a right and a wrong point fails.
 
     for x, datum in zip(starts[4:], data[4:], strict=True):
-        point, state = train(x, datum)
-        assert np.linalg.norm(point - family.nearest(np.float64(x), np.float64(datum))) < 1e-2
+        points, state = train(x, datum)
+        assert max(map(np.linalg.norm, points - family.nearest(np.float64(x), np.float64(datum))[None])) < 1e-2
         assert alx.report(state).feasible

@@ -7,6 +7,7 @@ from scipy import optimize
 
 import alx
 from tests.helpers import close, descend, toward, x64
+from tests.projection.families import in_polytope
 
 
 @jax.jit
@@ -58,6 +59,22 @@ def test_weight_decay_can_pull_it_off_a_boundary():
         return descend(alx.projected(inner, inequality=lambda x: x - 1), toward(2.0), 1.0, 300)[0][-1]
 
     close(jax.vmap(solve)(jnp.array([0.5, 3.0])), [1, 0.5], 1e-4)
+
+
+@pytest.mark.slow
+def test_weight_decay_takes_it_from_the_vertex_of_the_loss_alone_to_the_right_face():
+    """With a decay of d, the answer is the nearest point to target / (1 + d)."""
+
+    @jax.jit
+    def solve(normals, target, start):
+        inner = optax.chain(optax.add_decayed_weights(3.0), optax.sgd(0.05))
+        return descend(alx.projected(inner, inequality=lambda x: normals @ x - 1), toward(target), start, 300)[0][-1]
+
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        normals, target = random.normal(size=(12, 4)), 3 * random.normal(size=4)
+        start, answer = (in_polytope(point, normals, np.ones(12)) for point in (target, target / 4))
+        close(solve(normals, target, start), answer, 1e-3)
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ def test_every_other_optimizer_reaches_the_answer():
     def train(index):
         chosen = optax.GradientTransformation(tx.init, lambda *args: tx.update(*args, index=index))
         path, state = descend(chosen, loss, START, optimizers.STEPS)
-        return path[-1], state._replace(inner_state=None)
+        return path[-1], state.replace(inner_state=None)
 
     failures = {}
     for index, name in enumerate(names):

@@ -58,14 +58,11 @@ def _class(library: str, name: str) -> Any:
 def _members(tree: PyTree) -> tuple[list[Any], Any]:
     """The models in `tree` and the largest subtrees that hold none, and the structure above them."""
     kinds = _class(NNX, "Pytree"), _class(EQUINOX, "Module")
-    variables = [variable for _, model in nodes(tree, kinds[0]) for variable in _variables(model)]
+    graphs = [sys.modules[NNX].iter_graph(model) for _, model in nodes(tree, kinds[0])]
+    variables = [i for graph in graphs for i in {id(x) for _, x in graph if isinstance(x, _class(NNX, "Variable"))}]
     if len(set(variables)) < len(variables):
         raise ValueError("Two of the NNX objects given share a variable. Put them into one nnx.Module, and pass that.")
     return jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, kinds) or not nodes(node, kinds))
-
-
-def _variables(model: Any) -> set[int]:
-    return {id(node) for _, node in sys.modules[NNX].iter_graph(model) if isinstance(node, _class(NNX, "Variable"))}
 
 
 def _split_member(member: Any) -> tuple[PyTree, PyTree, tuple[str | None, Any]]:

@@ -42,7 +42,7 @@ def first_call():
     print(f"First call: {seconds:.2f} s of CPU time. Feasible: {result.report.feasible}")
 
 
-def by_hand(terms, params, duals, optimizer, data, batch_size):
+def by_hand(terms, params, duals, optimizer, data, batch_size, steps):
     """The same steps in one scan that records only the loss. It shuffles on the host, as `fit` does."""
 
     @jax.jit
@@ -57,18 +57,18 @@ def by_hand(terms, params, duals, optimizer, data, batch_size):
 
     def train():
         random, size = np.random.default_rng(0), len(data.label)
-        rows = np.concatenate([random.permutation(size) for _ in range(STEPS * batch_size // size + 1)])
-        return scan(params, duals, data, rows[: STEPS * batch_size].reshape(STEPS, batch_size))
+        rows = np.concatenate([random.permutation(size) for _ in range(steps * batch_size // size + 1)])
+        return scan(params, duals, data, rows[: steps * batch_size].reshape(steps, batch_size))
 
     return train
 
 
-def by_fit(terms, params, duals, optimizer, data, batch_size):
+def by_fit(terms, params, duals, optimizer, data, batch_size, steps):
     """`fit` up to where it calls `finish`."""
 
     def train():
         with mock.patch("alx.training.fit._finish", lambda job, result, *_: result):
-            return alx.fit(terms, params, duals, optimizer, STEPS, data, batch_size=batch_size, progress=False).params
+            return alx.fit(terms, params, duals, optimizer, steps, data, batch_size=batch_size, progress=False).params
 
     return train
 
@@ -78,11 +78,17 @@ def steps():
     data = jax.device_put(adult_data.load()[0])
     weights = adult.model.init(jax.random.key(0), data.features[:1])
     mlp = adult.terms, weights, {"gap": alx.between(-0.02, 0.02)}, adult.tx
-    print("| Model | Batch | Scan, ms a step | fit against the scan |")
-    for name, job, size in (("linear", linear_job(data), BATCH), ("MLP", mlp, BATCH), ("MLP", mlp, 4 * BATCH)):
-        cases = by_hand(*job, data, size), by_fit(*job, data, size)
+    jobs = {"linear": linear_job(data), "MLP": mlp}
+    print("| Model | Batch | Steps | Scan, ms a step | fit against the scan |")
+    for name, size, length in (
+        ("linear", 256, STEPS),
+        ("linear", 256, 20_000),
+        ("MLP", 256, STEPS),
+        ("MLP", 1024, STEPS),
+    ):
+        cases = [way(*jobs[name], data, size, length) for way in (by_hand, by_fit)]
         scan, fit = np.array([[cpu_time(case)[0] for case in cases] for _ in range(ROUNDS + 1)])[1:].T
-        print(f"| {name} | {size} | {1e3 * np.median(scan) / STEPS:.3f} | {np.median(fit / scan):.2f}× |")
+        print(f"| {name} | {size} | {length} | {1e3 * np.median(scan) / length:.3f} | {np.median(fit / scan):.2f}× |")
 
 
 def tries():

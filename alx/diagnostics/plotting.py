@@ -8,7 +8,6 @@ import numpy as np
 from alx.training.fit import Fit, Frontier
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
@@ -28,14 +27,17 @@ def plot(history: Mapping[str, Any] | Sequence[Mapping[str, Any]] | Fit | Fronti
         >>> [axes.get_ylabel() for axes in alx.plot(history).axes]
         ['constraint', 'multiplier']
     """
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("alx.plot needs matplotlib: pip install matplotlib") from error
+    from matplotlib import pyplot
+
     figure = pyplot.figure(figsize=(5, 3.5), layout="constrained")
     pyplot.close(figure)  # The caller owns it, and a notebook shows it once.
     if isinstance(history, Frontier):
-        _draw_frontier(figure.add_subplot(xlabel=f"bound on {history.name}", ylabel="loss"), history)
+        order = np.argsort(history.bounds)
+        bounds, losses, feasible = history.bounds[order], history.losses[order], history.feasible[order]
+        axes = figure.add_subplot(xlabel=f"bound on {history.name}", ylabel="loss")
+        axes.plot(bounds[feasible], losses[feasible], "o-", label="feasible")
+        axes.plot(bounds[~feasible], losses[~feasible], "x", color="C3", label="not shown to be feasible")
+        axes.legend(frameon=False).set_visible(not feasible.all())
         return figure
     if isinstance(history, Fit):
         history = history.history
@@ -43,9 +45,8 @@ def plot(history: Mapping[str, Any] | Sequence[Mapping[str, Any]] | Fit | Fronti
         if not all(isinstance(entry, Mapping) for entry in history):
             raise TypeError("history must hold what alx.metrics returned at each step, not the states themselves.")
         history = {key: [entry[key] for entry in history] for key in (history[0] if history else ())}
-    ends = [key.rpartition("/") for key in history]
-    duals = [name for name, _, quantity in ends if quantity == "multiplier"]
-    projections = [name for name, _, quantity in ends if quantity == "residual"]
+    duals = [key.removesuffix("/multiplier") for key in history if key.endswith("/multiplier")]
+    projections = [key.removesuffix("/residual") for key in history if key.endswith("/residual")]
     if not duals + projections:
         raise ValueError(f"history must hold the results of alx.metrics, but its keys are {list(history)}.")
 
@@ -55,15 +56,14 @@ def plot(history: Mapping[str, Any] | Sequence[Mapping[str, Any]] | Fit | Fronti
             raise ValueError(f"history[{key!r}] must have one entry per step, but has shape {array.shape}.")
         return array
 
-    rows = len(duals + projections)
-    figure.set_size_inches(9, 0.3 + 2.6 * rows)
-    grid = figure.add_gridspec(rows, 2)
+    grid = figure.add_gridspec(len(duals + projections), 2)
+    figure.set_size_inches(9, 0.3 + 2.6 * grid.nrows)
     for row, name in enumerate(duals + projections):
         main = series(f"{name}/value" if name in duals else f"{name}/residual")
         steps = series("step") if "step" in history else np.arange(len(main))
         if name in duals:
-            bounds = [series(key) for side in ("bound", "low", "high") if (key := f"{name}/{side}") in history]
-            _draw_value(figure.add_subplot(grid[row, 0], xlabel="step", ylabel=name), steps, main, bounds)
+            sides = [series(key) for side in ("bound", "low", "high") if (key := f"{name}/{side}") in history]
+            _draw_value(figure.add_subplot(grid[row, 0], xlabel="step", ylabel=name), steps, main, sides)
             axes = figure.add_subplot(grid[row, 1], xlabel="step", ylabel="multiplier")
             axes.plot(steps, series(f"{name}/multiplier"), color="C1")
         else:
@@ -74,16 +74,7 @@ def plot(history: Mapping[str, Any] | Sequence[Mapping[str, Any]] | Fit | Fronti
     return figure
 
 
-def _draw_frontier(axes: "Axes", frontier: Frontier) -> None:
-    order = np.argsort(frontier.bounds)
-    bounds, losses, feasible = frontier.bounds[order], frontier.losses[order], frontier.feasible[order]
-    axes.plot(bounds[feasible], losses[feasible], "o-", label="feasible")
-    if not feasible.all():
-        axes.plot(bounds[~feasible], losses[~feasible], "x", color="C3", label="not shown to be feasible")
-        axes.legend(frameon=False)
-
-
-def _draw_value(axes: "Axes", steps: Any, value: Any, bounds: list[Any]) -> None:
+def _draw_value(axes: Any, steps: Any, value: Any, bounds: list[Any]) -> None:
     width = len(value) // 40  # That of the running mean, which shows the level of a noisy value.
     axes.plot(steps, value, color="C0", alpha=0.25 if width > 1 else 1, label="value")
     if width > 1:

@@ -37,7 +37,6 @@ MEMORY = 2**30  # The bytes of temporaries that one evaluation of a trained mode
 ENTRIES, LONGEST_INTERVAL = 300, 10  # The history has about this many entries, and at least one in so many steps.
 SHORT, LONG = 10, 100  # The entries that a chunk makes. It is long for light steps, so that the host's time is hidden.
 LIGHT_BATCH, LIGHT_WORK = 2**11, 2**22  # The most rows, and rows times parameters, of a light step.
-UNFINISHED = "The model is not finished, because "
 NEEDS_OBJECTIVE = (*_wrappers.LINE_SEARCHES, optax.contrib.ReduceLROnPlateauState, optax.contrib.MomoState)
 
 History = dict[str, np.ndarray]
@@ -168,14 +167,14 @@ def fit(
     with tqdm(total=tries * job.steps, unit="step", disable=not progress) as bar:
         for setting in settings:
             change = operator.methodcaller("replace", **{name: getattr(auto(**setting), name) for name in setting})
-            result, rows_at_once = _train(job, params, edit_nodes(duals, Auto, change), arrays, key, bar)
-            results.append(_finish(job, replace(result, setting=setting), arrays, key, rows_at_once, None))
+            result, piece = _train(job, params, edit_nodes(duals, Auto, change), arrays, key, bar)
+            results.append(_finish(job, replace(result, setting=setting), arrays, key, piece, None))
             if results[-1].stopped == "interrupted":
                 break
     best = min(results, key=_rank)
     best = replace(best, stopped="interrupted") if results[-1].stopped == "interrupted" else best
     # The try is chosen without the held-out rows, so the claim needs no correction for that choice.
-    return best if sample is None else _finish(job, best, sample, key, rows_at_once, confidence)
+    return best if sample is None else _finish(job, best, arrays if best.stopped else sample, key, piece, confidence)
 
 
 class Frontier(tuple[Fit, ...]):
@@ -273,11 +272,12 @@ def _settings(job: Job, duals: PyTree, tries: int) -> list[dict[str, Any]]:
 
 
 def _train(job: Job, params: PyTree, duals: PyTree, arrays: PyTree, key: Array, bar: tqdm) -> tuple[Fit, int]:
-    """The last finite state, judged by its last steps, and the number of rows that fit in `MEMORY`."""
+    """The last finite state, and the rows in a piece of the data that fits in `MEMORY`."""
     run = _start(job, *_models.split(params)[:2], duals)
     if job.mesh is not None:
         run, arrays, key = jax.device_put((run, arrays, key), NamedSharding(job.mesh, PartitionSpec()))
-    shuffled, length, chunks, stopped, rows_at_once = _shuffled(job, key), job.entries * job.interval, [], "", job.rows
+    shuffled, length = _shuffled(job, key), job.entries * job.interval
+    chunks, stopped, piece = [], "", job.rows
     try:
         for first in range(0, job.steps, length):
             rows = np.fromiter(shuffled, (np.int32, job.batch_size), length) if job.batch_size < job.rows else None
@@ -292,17 +292,15 @@ def _train(job: Job, params: PyTree, duals: PyTree, arrays: PyTree, key: Array, 
             bar.update(min(length, job.steps - first))
         if rows is not None:  # The memory that a step takes shows how many rows can be evaluated together.
             memory: Any = _chunk.lower(job, run, arrays, rows, key, first).compile().memory_analysis()
-            rows_at_once = job.batch_size * max(1, MEMORY // (memory.temp_size_in_bytes + 1))
+            piece = job.batch_size * max(1, MEMORY // (memory.temp_size_in_bytes + 1))
     except KeyboardInterrupt:
         stopped = "interrupted"
     for _, state in nodes(run.opt_state, optax.contrib.ScheduleFreeState):  # Its model is an average of its steps.
         run = run._replace(trainable=optax.contrib.schedule_free_eval_params(state, run.trainable))
     history = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks) if chunks else {}
     run = run if job.mesh is None else jax.device_put(jax.device_get(run))
-    why = _why_diverged(history, arrays) if stopped == "diverged" else "the run was interrupted."
-    recent = _join(Report({}, (UNFINISHED + why,) * bool(stopped)), _states_of(run.duals, run.opt_state))
     loss = float(np.mean(history.get("loss", [np.nan])[-SHORT:]))
-    return Fit(job.merge(*run[:2]), run.duals, run.opt_state, recent, history, loss, {}, stopped), rows_at_once
+    return Fit(job.merge(*run[:2]), run.duals, run.opt_state, Report({}, ()), history, loss, {}, stopped), piece
 
 
 def _shuffled(job: Job, key: Array) -> Iterator[np.ndarray]:
@@ -407,22 +405,23 @@ def _rank(result: Fit) -> tuple[bool, int, float, float]:
     return bool(result.stopped), standing, max(excess, default=0) if standing else 0, result.loss
 
 
-def _finish(job: Job, result: Fit, arrays: PyTree, key: Array, rows_at_once: int, confidence: float | None) -> Fit:
+def _finish(job: Job, result: Fit, arrays: PyTree, key: Array, piece: int, confidence: float | None) -> Fit:
     """`finish` on the arrays, or on samples if there are none. Nothing here may lose the trained model."""
-    verdict = result.report
+    why = _why_stopped(result, arrays)
     if not result.stopped and jax.tree.leaves(result.duals):
         try:
-            pieces = [(key, np.array(i), rows) for i, rows in enumerate(_pieces(job, arrays, rows_at_once))]
+            pieces = [(key, np.array(i), rows) for i, rows in enumerate(_pieces(job, arrays, piece))]
             model, verdict = finish(result.params, job, result.duals, confidence, batches=pieces, progress=False)
             model, projections = _retracted(job, model)
             loss = cast(Any, verdict.restoration).loss_after
             return replace(result, params=model, report=_join(verdict, projections), loss=loss)
         except KeyboardInterrupt:
-            result, why = replace(result, stopped="interrupted"), "the run was interrupted."
+            return _finish(job, replace(result, stopped="interrupted"), arrays, key, piece, confidence)
         except (TypeError, ValueError) as error:
             why = f"finish refused it: {error}"
-        verdict = replace(result.report, findings=(UNFINISHED + why, *result.report.findings))
-    if confidence is not None:  # The training data says nothing about new data.
+    findings = (f"The model is not finished, because {why}",) if why else ()
+    verdict = _join(Report({}, findings), _states_of(result.duals, result.opt_state))
+    if confidence is not None:  # The last steps of training say nothing about new data.
         unknown: Any = {"status": "unknown", "counts": {}, "reason": "It was not judged on held_out."}
         verdict = replace(verdict, constraints={name: replace(v, **unknown) for name, v in verdict.constraints.items()})
     return replace(result, report=verdict)
@@ -444,11 +443,13 @@ def _join(first: Report, states: list[PyTree]) -> Report:
     return replace(first, constraints=constraints, findings=sum((one.findings for one in reports), ()))
 
 
-def _why_diverged(history: History, arrays: PyTree) -> str:
+def _why_stopped(result: Fit, arrays: PyTree) -> str:
+    if result.stopped != "diverged":
+        return result.stopped and "the run was interrupted."
     for path, array in jax.tree.leaves_with_path(arrays):
         if is_inexact(array) and not np.isfinite(array).all():
             return f"data{keystr(path)} holds NaN or infinity. Drop or fill those entries."
-    step = history["step"][np.argmin(np.append(np.isfinite(history["loss"][:-1]), False))]
+    step = result.history["step"][np.argmin(np.append(np.isfinite(result.history["loss"][:-1]), False))]
     remedy = "Lower the learning rate or clip the gradient, and check terms for a logarithm, root or division at 0."
     return f"training diverged by step {step}. An earlier model is returned. {remedy}"
 

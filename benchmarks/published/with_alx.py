@@ -42,7 +42,7 @@ def fit(problem, bound):
 
 
 def untuned(problem):
-    """The bounds share one compiled loop, so each model is charged an equal share of the time."""
+    """The bounds share one compilation, so each model is charged an equal share of the time."""
     given, start = arguments(problem, [within(problem, bound) for bound in BOUNDS]), time.process_time()
     results = alx.frontier(*given, batch_size=BATCH, progress=False)
     seconds = (time.process_time() - start) / len(BOUNDS)

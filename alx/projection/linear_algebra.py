@@ -164,7 +164,8 @@ def bounded_conjugate_gradients(
         and finite termination, Computational Optimization and Applications 30, 2005. The directions here follow
         Polak and Ribière, and do not restart when the set of free elements changes.
     """
-    goal = jnp.maximum(4 * b.eps * where(bounded & (b < 0), 0, b).norm(), floor)
+    underflow = (float(jnp.finfo(b.dtype).tiny) / b.eps) ** 0.5  # Below this, products round to 0 and it would stall.
+    goal = jnp.maximum(4 * b.eps * where(bounded & (b < 0), 0, b).norm(), floor) + underflow
     flat = b.eps**1.5  # Less curvature than this counts as none.
 
     def iterate(last: Iterate) -> Iterate:

@@ -33,6 +33,11 @@ def test_a_step_is_the_nearest_one_that_leaves_a_tenth_of_the_room(rows, columns
         assert state.unconverged == 0
 
 
+def test_a_step_whose_square_underflows_does_not_stall_the_solve():
+    for size in np.geomspace(1e-25, 1e-15, 11):
+        assert one_step(np.ones((1, 2)), np.zeros(1), np.array([size, 0]))[1].unconverged == 0
+
+
 def test_a_narrow_wedge_blocks_the_step():
     close(one_step(np.array([[1, 0.01], [-1, 0.01]]), np.zeros(2), np.array([0.0, 1.0]))[0], [0, 0], 1e-3)
 

@@ -18,7 +18,7 @@ from jax import ShapeDtypeStruct
 
 from alx._numerics import ratio
 from alx._trees import PyTree, edit_nodes, mapped
-from alx.methods.auto import Auto, auto, resumed
+from alx.methods.auto import Auto, auto
 from alx.methods.learned import Network
 from alx.multipliers.history import History, Summary
 from alx.multipliers.sides import present_bound, scheduled_bounds, violation_of
@@ -143,8 +143,11 @@ def _upgraded_one(like: DualState, rows: Saved, shared: Saved) -> Saved:
         # The present rule cannot use the old one's memory. It goes on from the same λ, at its default settings.
         bound = present_bound(like.kind, rows["bound"], fields["scheduled"])
         violation = violation_of(like.kind, bound, history["latest"])
-        fields["memory"], memory = resumed(rows["multiplier"], violation, updates, summary["reach"])
-        settings = serialization.to_state_dict(checked_method(auto()))
+        method, spread = checked_method(auto()), jnp.full_like(violation, summary["reach"])
+        fresh = method.init(rows["multiplier"], False)
+        fields["memory"] = fresh._replace(last_violation=violation, violation_rms=spread, normaliser=spread)
+        memory = method.init_shared()._replace(updates=updates, approach_left=jnp.zeros(()), unit=summary["reach"])
+        settings = serialization.to_state_dict(method)
         if isinstance(like.method, Network):
             fields["method"]["size"], fields["shared_memory"]["size"] = settings | fields["method"]["size"], memory
         else:

@@ -111,10 +111,9 @@ class Network(Method):
     def update_all(
         self, multiplier: Array, memory: PyTree, feedback: Feedback, seen: Array
     ) -> tuple[Array, PyTree, Learner]:
-        learner = feedback.shared
-        feedback = feedback._replace(equality=False, floor=jnp.zeros_like(feedback.floor), shared=learner.size)
-        multiplier, memory, size = self.size.update_all(multiplier, memory, feedback, seen)
-        return feedback.clip(multiplier), memory, learner._replace(size=size)
+        of_size = feedback._replace(equality=False, floor=jnp.zeros_like(feedback.floor), shared=feedback.shared.size)
+        multiplier, memory, size = self.size.update_all(multiplier, memory, of_size, seen)
+        return of_size.clip(multiplier), memory, feedback.shared._replace(size=size)
 
     @property
     def reads_gradients(self) -> bool:  # type: ignore[override]
@@ -122,9 +121,6 @@ class Network(Method):
 
     def read(self, shared: Learner, reading: Reading) -> Learner:
         return shared._replace(size=self.size.read(shared.size, reading))
-
-    def row_units(self, memory: PyTree) -> Array | float:
-        return self.size.row_units(memory)
 
     def coefficient(self, memory: PyTree) -> Array:
         return self.size.coefficient(memory)

@@ -155,10 +155,6 @@ class Method(struct.PyTreeNode, kw_only=True):
         """The next shared memory, given a comparison of the gradients."""
         return shared
 
-    def row_units(self, memory: PyTree) -> Array | float:
-        """The unit of each row's violation, relative to the others. `pressure` weighs the rows in these units."""
-        return 1.0
-
     def coefficient(self, memory: PyTree) -> Array:
         """ρ, the coefficient of the penalty's quadratic term."""
         return jnp.zeros(())

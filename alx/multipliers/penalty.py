@@ -63,7 +63,6 @@ def pressure(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = N
 
     For one constraint it is the violation v. For an array it is Σ d·v, where the weights d are λ, scaled to an RMS
     of 1. While λ is 0, d follows the violations of the broken elements, or else marks the element nearest its bound.
-    Elements that the method takes to be in far smaller units are first brought to the size of the others.
 
     Example:
         >>> float(jax.grad(lambda g: alx.pressure(alx.at_least(1.0), g))(3.0))
@@ -132,8 +131,7 @@ def _parts(state: DualState, measured: Measurement) -> Parts:
     term = state.method.penalty_all(multiplier, state.memory, state.shared_memory, violation, kind == "equal_to")
     # A violation that is not finite must reach the gradient as NaN, even where the method's slope is 0.
     term += violation * jnp.where(jnp.isfinite(violation), 0, jnp.nan)
-    unit = state.method.row_units(state.memory)
-    direction = _direction(kind, multiplier * unit, lax.stop_gradient(violation) / unit, present) / unit
+    direction = _direction(kind, multiplier, lax.stop_gradient(violation), present)
     return Parts(summed(term), summed(direction * violation), observed)
 
 

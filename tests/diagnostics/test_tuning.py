@@ -45,14 +45,19 @@ def test_a_multiplier_at_its_ceiling_is_named_and_a_greater_gain_meets_the_bound
 
 
 @pytest.mark.slow
-def test_unlike_units_under_bounds_of_zero_are_named():
-    @jax.jit
-    def train(units, bound):
-        def problem(w, _):
-            return jnp.sum((w - 2) ** 2), units * (w - 1 + bound)
+def test_there_is_no_advice_about_auto_under_lbfgs():
+    """The method of multipliers takes its place there."""
+    tx = alx.constrained(optax.lbfgs(), lambda x: x**2 + 1, alx.at_most(0.0))
 
-        return minimize(problem, [0, 0], alx.at_most(units * bound), optax.adam(0.01), 3000, path="gradients")[1]
+    def loss(x):
+        return p1(x, None)[0]
 
-    unlike, alike = jnp.array([1.0, 1e4]), jnp.array([1.0, 3.0])
-    assert "Split the state" in findings_of(train(unlike, 0.0))
-    assert not findings_of(train(unlike, 1.0)) and not findings_of(train(alike, 0.0))
+    def step(carry, _):
+        x, state = carry
+        value, gradient = jax.value_and_grad(loss)(x)
+        update, state = tx.update(gradient, state, x, value=value, grad=gradient, value_fn=loss)
+        return (x + update, state), None
+
+    start = jnp.ones(())
+    (_, state), _ = jax.lax.scan(step, (start, tx.init(start)), length=400)
+    assert "stays outside" in findings_of(state) and "auto" not in findings_of(state)

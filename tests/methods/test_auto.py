@@ -6,35 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 from sklearn import datasets
 
 import alx
 from benchmarks import hazards
+from benchmarks.jobs import parts
+from examples import adult_data
 from tests.helpers import close, minimize, p1
 
 on_both_paths = pytest.mark.parametrize("path", ["gradients", "values"])
 on_every_path = pytest.mark.parametrize("path", ["gradients", "values", "no loss"])
-# The hazards that `auto` is known to miss. docs/auto.md describes them.
-MISSES = {
-    "gradients": {
-        "Adam at a constant rate",
-        "the same, with more noise and a rate of 0.1",
-        "a tight bound that is tightened late",
-    },
-    "values": {
-        "an impossible bound for 2,000 steps",
-        "the same, with more noise and a rate of 0.1",
-        "a tight bound that is tightened late",
-    },
-    "no loss": {
-        "a bound of 10⁶ for 1,000 steps",
-        "an impossible bound for 2,000 steps",
-        "infeasible and noisy, under SGD",
-        "the same, with more noise and a rate of 0.1",
-        "a start 1,000 times too far",
-        "a start on the bound, with a warm-up",
-    },
-}
 
 
 def known_miss(request, applies=True):
@@ -47,15 +29,10 @@ def compiled(path):
     return jax.jit(functools.partial(hazards.run, hazards.PATHS[path]))
 
 
-@pytest.mark.parametrize(
-    ("name", "path"),
-    [
-        pytest.param(name, path, marks=pytest.mark.xfail(name in MISSES[path], reason="a known miss", strict=False))
-        for path in hazards.PATHS
-        for name in hazards.HAZARDS
-    ],
-)
-def test_hazards(name, path):
+@on_every_path
+@pytest.mark.parametrize("name", hazards.HAZARDS)
+def test_hazards(name, path, request):
+    known_miss(request, (name, path) == ("a tight bound that is tightened late", "values"))
     hazard = hazards.HAZARDS[name]
     assert hazard.is_right(*jax.device_get(compiled(path)(hazards.arrays(hazard.setting))))
 
@@ -93,9 +70,7 @@ def test_a_linear_loss_converges_under_sgd(path):
 
 @pytest.mark.slow
 @on_both_paths
-def test_heavy_noise_neither_binds_a_slack_constraint_nor_hides_a_binding_one(path, request):
-    known_miss(request, path == "values")
-
+def test_heavy_noise_neither_binds_a_slack_constraint_nor_hides_a_binding_one(path):
     def problem(x, e):
         return 0.5 * jnp.sum((x - jnp.array([0.8, 1.3])) ** 2), x + e
 
@@ -104,9 +79,7 @@ def test_heavy_noise_neither_binds_a_slack_constraint_nor_hides_a_binding_one(pa
     assert abs(x[5000:, 1].mean() - 1) < 0.03
 
 
-def test_a_constraint_whose_gradient_is_mostly_noise_is_still_held(request):
-    known_miss(request)
-
+def test_a_constraint_whose_gradient_is_mostly_noise_is_still_held():
     def problem(x, e):  # The noise is 30 times the slope, so the gradients' ratio is a thirtieth of λ.
         return p1(x, e)[0], alx.Measurement(x + 0.1 * e[0], surrogate=x * (1 + 30 * e[1]))
 
@@ -134,9 +107,7 @@ def test_given_no_loss_it_finds_a_large_multiplier():
 @pytest.mark.slow
 @on_every_path
 @pytest.mark.parametrize("optimizer", [optax.sgd(0.01), optax.adam(0.01)], ids=["sgd", "adam"])
-def test_noisy_infeasible_problems_stay_finite_and_near_the_least_violation(optimizer, path, request):
-    known_miss(request, request.node.callspec.id == "sgd-no loss")
-
+def test_noisy_infeasible_problems_stay_finite_and_near_the_least_violation(optimizer, path):
     def solve(noise):
         def problem(x, e):
             return p1(x, e)[0], x**2 + 1 + e
@@ -152,8 +123,7 @@ def test_noisy_infeasible_problems_stay_finite_and_near_the_least_violation(opti
 @pytest.mark.slow
 @on_both_paths
 @pytest.mark.parametrize("window", [4, 50])
-def test_it_works_with_windows(window, path, request):
-    known_miss(request, window == 50)
+def test_it_works_with_windows(window, path):
     x, dual = minimize(p1, 0.0, alx.at_most(1.0), optax.adam(0.01), 20_000, path=path, update_examples=window)
     close((x[-1], dual.multiplier), (1, 1), 0.01)
     assert abs(x[10_000:] - 1).max() < 0.02  # No burst, once it has converged.
@@ -237,8 +207,17 @@ def test_the_elements_of_an_array_may_be_in_different_units(kind, path):
 
 @pytest.mark.slow
 @on_both_paths
-def test_one_row_that_is_outside_is_not_lost_among_many_that_noise_breaks(path, request):
-    known_miss(request)
+def test_the_units_may_differ_where_the_bounds_are_zero(path):
+    def problem(w, _):
+        return jnp.sum((w - 2) ** 2), jnp.array([1.0, 1e4]) * (w - 1)
+
+    w, dual = minimize(problem, [0, 0], alx.at_most(0.0, shape=2), optax.adam(0.01), 3000, path=path)
+    close((w[-1], dual.multiplier * np.array([1.0, 1e4])), (np.ones(2), np.full(2, 2.0)), 0.01)
+
+
+@pytest.mark.slow
+@on_both_paths
+def test_one_row_that_is_outside_is_not_lost_among_many_that_noise_breaks(path):
     target, stiffness = jnp.full(64, 0.9).at[0].set(1.3), jnp.ones(64).at[0].set(30)
 
     def problem(x, e):
@@ -249,6 +228,41 @@ def test_one_row_that_is_outside_is_not_lost_among_many_that_noise_breaks(path, 
     assert x[2500:, 0].mean() < 1.1  # The loss alone makes it 1.3.
 
 
+@pytest.mark.slow
+def test_equalized_odds_over_four_groups_on_adult():
+    """The smallest group has about three positive rows in a batch. Tuned ascent ends between 0.050 and 0.059.
+
+    The default ends there only in some seeds, as docs/auto.md says. The setting that the report names does in all.
+    """
+    data, _ = adult_data.load()
+    groups = data.group % 2 + 2 * (data.group // 2 == adult_data.RACES.index("White"))
+    columns = jax.tree.map(jnp.asarray, (data.features, data.label, groups))
+    start, unravel = ravel_pytree(parts.layers(jax.random.key(0), (data.features.shape[1], 32, 1)))
+
+    def problem(w, rows):
+        x, label, group = (column[rows] for column in columns)
+        logits = parts.mlp(unravel(w), x, jax.nn.relu)[:, 0]
+        loss = optax.sigmoid_binary_cross_entropy(logits, label).mean()
+        return loss, alx.rates.equalized_odds(logits, label, group, num_groups=4)
+
+    everyone = np.arange(len(groups))
+    shape, adam = problem(start, everyone)[1].value.shape, optax.adam(optax.cosine_decay_schedule(3e-3, 3000))
+
+    @jax.jit
+    def train(gain, batches):
+        duals = alx.between(-0.05, 0.05, shape=shape, method=alx.methods.auto(gain))
+        loss, gaps = problem(
+            minimize(problem, start, duals, adam, 0, path="gradients", inputs=batches)[0][-1], everyone
+        )
+        return loss, abs(gaps.value).max()
+
+    seeds = [np.random.default_rng(seed).choice(everyone, (3000, 512)) for seed in range(3)]
+    losses, gaps = np.array([[train(gain, batches) for batches in seeds] for gain in (1.0, 3.0)]).transpose(2, 0, 1)
+    assert gaps[0].mean() < 0.075  # The seeds differ by 0.01, which is the noise of the smallest group's rate.
+    assert gaps[1].max() < 0.059
+    assert losses.max() < 0.35  # A constant classifier has 0.55.
+
+
 def epochs(rows, count, batch):
     random = np.random.default_rng(0)
     return np.concatenate([random.permutation(rows) for _ in range(count)]).reshape(-1, batch)
@@ -256,8 +270,7 @@ def epochs(rows, count, batch):
 
 @pytest.mark.slow
 @on_both_paths
-def test_one_multiplier_per_example(path, request):
-    known_miss(request, path == "values")
+def test_one_multiplier_per_example(path):
     target = np.linspace(0, 3, 200)
 
     def problem(x, rows):
@@ -271,8 +284,7 @@ def test_one_multiplier_per_example(path, request):
 
 @pytest.mark.slow
 @on_both_paths
-def test_the_greatest_multipliers_mark_the_wrong_labels(path, request):
-    known_miss(request, path == "values")
+def test_the_greatest_multipliers_mark_the_wrong_labels(path):
     images, labels = (array[:1000] for array in datasets.load_digits(return_X_y=True))
     labels[:50] = (labels[:50] + np.random.default_rng(0).integers(1, 10, 50)) % 10
     images, labels = jnp.asarray(images / 16), jax.nn.one_hot(labels, 10)

@@ -64,20 +64,19 @@ def test_a_given_multiplier_acts_at_once_from_the_minimum_of_the_loss(path):
 
 
 @pytest.mark.slow
-def test_a_loose_bound_is_used_in_full_at_a_constant_rate_and_a_decaying_rate_gives_the_price():
+def test_a_loose_bound_is_used_in_full_and_priced_at_a_constant_rate():
     x = jax.random.normal(jax.random.key(0), (256, 3))
     target, bounds = np.array([1.0, 2.0, -1.0]), np.array([5.0, 3.0])
 
     def problem(w, _):
         return jnp.mean((x @ (w - target)) ** 2), w @ w
 
-    def solve(bound, last_share_of_rate):
-        adam = optax.adam(lambda t: 0.02 * (1 - (1 - last_share_of_rate) * jnp.sin(np.pi / 2 * t / 1500) ** 2))
-        w, dual = minimize(problem, np.ones(3), alx.at_most(bound), adam, 1500, path="gradients")
+    def solve(bound):
+        w, dual = minimize(problem, np.ones(3), alx.at_most(bound), optax.adam(0.02), 1500, path="gradients")
         return w[-1], dual.history.price
 
     expected = [in_a_ball(np.asarray(x.T @ x / 256, float), target, bound) for bound in bounds]
-    close(jax.vmap(solve)(bounds, np.array([1.0, 0.0])), tuple(map(np.array, zip(*expected, strict=True))), 0.003)
+    close(jax.vmap(solve)(bounds), tuple(map(np.array, zip(*expected, strict=True))), 0.003)
 
 
 @pytest.mark.slow

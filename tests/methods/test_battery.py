@@ -79,7 +79,7 @@ def test_state_is_stable_resumable_capped_and_never_nan(name):
     start = every_bound(name, max_multiplier=1e-6)
     step = jax.jit(lambda duals, g: alx.observe(duals, alx.penalty(duals, [g] * len(duals))[1])[0])
     duals = start
-    for g in [3.0] * 25 + [np.nan, -np.inf]:
+    for g in [3.0] * 50 + [np.nan, -np.inf]:
         duals = step(duals, g)
     chex.assert_tree_all_finite(duals)
     assert jax.tree.flatten(jax.tree.map(jax.typeof, duals)) == jax.tree.flatten(jax.tree.map(jax.typeof, start))

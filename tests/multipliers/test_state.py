@@ -100,7 +100,6 @@ def test_a_scheduled_bound_is_met_at_its_end():
     close((under_a_ramp()[200], under_a_ramp()[-1]), (2, 1), 0.02)
 
 
-@pytest.mark.xfail(reason="From a loss at its minimum λ is late, as docs/auto.md says.", raises=AssertionError)
 def test_a_scheduled_bound_is_followed_closely_on_the_way():
     assert abs(under_a_ramp()[300:500] - np.linspace(1.8, 1, 200)).max() < 0.1
 

@@ -97,16 +97,15 @@ def finish(
     problem = Problem(params, terms, duals, confidence, mask, batches)
 
     def show(point: Point) -> None:
-        outside = np.sum(point.excess > search.tolerance)
+        outside = np.sum(point.excess > 0)
         standing = f"{outside:,} outside, the worst by {point.excess.max():.3g}" if outside else "none outside"
         line = f"finish: pass {problem.passes}, {standing}" + ("" if point.loss is None else f", loss {point.loss:.6g}")
         if progress:
             progress(line) if callable(progress) else print(line, file=sys.stderr, flush=True)
 
     with np.errstate(all="ignore"):  # A trial step may overflow. The search rejects whatever is not finite.
-        origin = problem.at(problem.flat(problem.free))
-        problem.check_means(origin)
-        search = _search(problem, origin, tolerance)
+        search = _search(problem, problem.at(problem.flat(problem.free)), tolerance)
+        problem.check_means(origin := search.origin)
         show(origin)
         nearest, formats = _with_margin(search, _solve(search, show))
         reached = search.violation(nearest) == 0
@@ -114,7 +113,7 @@ def finish(
         conflicts = [] if reached or confidence else _conflicts(search)
     point = nearest if reached else origin
     result = report(duals, problem.structure.unflatten(point.values), tolerance=tolerance, confidence=confidence)
-    excess = {name: float(nearest.excess[:, own].max()) for name, own in problem.elements.items()}
+    excess = {name: float((nearest.excess + search.tolerance)[:, own].max()) for name, own in problem.elements.items()}
     restoration = Restoration(origin.loss, point.loss, point is not origin, formats, excess, conflicts, problem.passes)
     findings = result.findings if reached or result.feasible else (*result.findings, *_failure(restoration, confidence))
     result = replace(result, findings=findings, restoration=restoration)
@@ -139,8 +138,7 @@ class Search:
     origin: Point
     scales: np.ndarray  # For each parameter, the unit in which its move is measured.
     unit: np.ndarray  # For each element, the size by which its excess is compared with others.
-    tolerance: np.ndarray
-    relaxed: np.ndarray | float = 0.0  # How far each bound is moved outwards. ∞ drops it.
+    tolerance: np.ndarray  # How far each bound is moved outwards, before a point's excess is taken. ∞ drops it.
     formats: tuple[str, ...] = ()  # The inequalities must also hold with the parameters rounded to these dtypes.
 
     def at(self, x: np.ndarray) -> Point:
@@ -148,11 +146,11 @@ class Search:
         rounded = [np.where(self.problem.room > 0, self.problem.at(x.astype(d)).excess, -np.inf) for d in self.formats]
         is_lost = np.isinf(point.excess) & np.isfinite(self.origin.excess)  # Such as the precision of no predictions.
         excess = np.where(is_lost, np.inf, np.max([point.excess, *rounded], 0))
-        return point._replace(excess=np.where(np.isinf(self.relaxed), -np.inf, excess - self.relaxed))
+        return point._replace(excess=np.where(np.isinf(self.tolerance), -np.inf, excess - self.tolerance))
 
     def violation(self, point: Point) -> float:
-        """The length of the excess beyond the tolerance. It is 0 inside."""
-        return float(np.linalg.norm((point.excess - self.tolerance).clip(0) / self.unit))
+        """The length of the excess. It is 0 inside."""
+        return float(np.linalg.norm(point.excess.clip(0) / self.unit))
 
     def cost(self, point: Point) -> float:
         """The rise in the loss, or without a loss, half the squared length of the move."""
@@ -176,7 +174,7 @@ class Search:
             if not 0 < self.violation(best) < np.inf or waited >= PATIENCE:
                 break
             deeper = (point.excess > 0) * np.maximum(AIM * point.excess, half_row)
-            aim, weight = np.minimum(aim + deeper, self.problem.room / 4), weight / GROWTH
+            aim, weight = np.minimum(aim + deeper, self.problem.room / 4 + self.tolerance / 2), weight / GROWTH
             point = self._line_search(point, self.move(point, aim, weight), aim)
             waited = 0 if self.violation(point) < (1 - PROGRESS) * self.violation(best) else waited + 1
             best = self.best(best, point)
@@ -220,7 +218,7 @@ class Search:
         kinds, rate = np.unique(point.resolution * (1j + point.means), return_inverse=True)
         is_whole, eye = np.bincount(rate.ravel(), is_coarse.ravel()) > 0, np.eye(len(kinds))
         effects = np.einsum("ik,ikj->ij", point.factor * point.resolution, eye[rate])
-        below, above = np.where(point.resolution.any(1), point.excess - self.tolerance, -np.inf)
+        below, above = np.where(point.resolution.any(1), point.excess, -np.inf)
         # The variables are each rate's change in rows, and then the sizes of those changes, whose sum is minimised.
         constraints = [(np.c_[effects, 0 * effects], below, -above), (np.block([[eye, eye], [-eye, eye]]), 0, np.inf)]
         costs, whole, limits = np.repeat([0, 1], len(eye)), np.r_[is_whole, 0 * is_whole], np.tile(1 / kinds.imag, 2)
@@ -293,8 +291,8 @@ def _search(problem: Problem, origin: Point, tolerance: Any) -> Search:
     resolution = origin.resolution.max(1)  # The move that changes a rate by a given amount grows as √rows.
     unit *= np.sqrt(np.where(resolution > 0, resolution / resolution.max(), 1))
     scales = np.full_like(origin.x, FIRST_SCALE * (np.sqrt(np.mean(origin.x**2)) or 1))
-    search = Search(problem, origin, scales, unit, allowed)
-    return _equilibrated(search) if origin.loss is not None and search.violation(origin) > 0 else search
+    search = Search(problem, origin._replace(excess=origin.excess - allowed), scales, unit, allowed)
+    return _equilibrated(search) if origin.loss is not None and search.violation(search.origin) > 0 else search
 
 
 def _equilibrated(search: Search) -> Search:
@@ -318,7 +316,7 @@ def _equilibrated(search: Search) -> Search:
 def _solve(search: Search, show: Callable[[Point], None]) -> Point:
     """The cheapest point found inside, or else the nearest. Each stage runs only if those before it fall short."""
     origin, size = search.origin, abs(search.origin.loss or 0)
-    is_too_wide = np.any(origin.excess.sum(0) > 2 * search.tolerance + LEAST_AIM * search.unit)
+    is_too_wide = np.any(origin.excess.sum(0) > LEAST_AIM * search.unit)
     if is_too_wide or not 0 < search.violation(origin) < np.inf:  # An interval may be wider than the allowed range.
         return origin
     point, negligible = search.restore(origin), NEGLIGIBLE * size
@@ -382,7 +380,8 @@ def _conflicts(search: Search) -> list[dict[str, float]]:
             bounds[name] = own
 
     def attempt(names: list[str], start: Point = search.origin, relaxed: Any = 0.0) -> Point | None:
-        partial = replace(search, relaxed=np.where(sum(bounds[name] for name in names), relaxed, np.inf))
+        is_kept = sum(bounds[name] for name in names)
+        partial = replace(search, tolerance=np.where(is_kept, search.tolerance + relaxed, np.inf))
         point = partial.restore(partial.at(start.x))
         return search.at(point.x) if partial.violation(point) == 0 else None
 
@@ -393,7 +392,7 @@ def _conflicts(search: Search) -> list[dict[str, float]]:
             middle = (low + point.excess[:, own].max()) / 2
             nearer = attempt([name, *others], point, middle * own)
             low, point = (middle, point) if nearer is None else (low, nearer)
-        excess = np.where(own, point.excess, -np.inf)
+        excess = np.where(own, point.excess + search.tolerance, -np.inf)
         side, i = np.unravel_index(excess.argmax(), excess.shape)
         return float(problem.ceiling[i] + excess[1, i] if side else problem.floor[i] - excess[0, i])
 

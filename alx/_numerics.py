@@ -22,10 +22,6 @@ def ratio(numerator: Array | float, denominator: Array) -> Array:
     return jnp.where(denominator == 0, 0, numerator / jnp.where(denominator == 0, 1, denominator))
 
 
-def ramp(x: Array) -> Array:
-    return jnp.clip(x, 0, 1)
-
-
 def toward(mean: Array | float, sample: Array | float, rate: Array | float) -> Array:
     """One step of an exponential moving average. In this form the average of a constant is exactly that constant."""
     return jnp.asarray(mean + rate * (sample - mean))

@@ -6,14 +6,14 @@ Format 3 is the fields of `DualState` that are not static, the methods' settings
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import serialization, traverse_util
 
-from alx._trees import name_of
+from alx._trees import T, name_of
 from alx.checkpoints import format_1, format_2
 from alx.checkpoints.format_2 import Saved
 from alx.multipliers.state import DualState
@@ -23,8 +23,6 @@ from alx.wrappers.constrained import SearchState
 FORMAT = 3
 STATES = (DualState, ProjectionState, SearchState)
 SAME_CALLS = "Restore into a state built by the same calls as the one saved."
-
-T = TypeVar("T")
 
 
 def migrate(restore: Callable[[Any], Any], like: T) -> T:

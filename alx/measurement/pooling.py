@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,10 @@ import numpy as np
 from alx import _replicas
 from alx._numerics import ratio
 from alx._replicas import AxisName
-from alx._trees import PyTree, name_of
+from alx._trees import PyTree, T, name_of
 from alx.measurement.measurement import Measurement, checked, statistics_of, weights_of, with_statistics
 from alx.measurement.statistics import merge_moments
 
-T = TypeVar("T")
 Combine = Callable[[Callable[[Measurement], PyTree]], PyTree]  # Applies a function to each part, and joins the results.
 
 

@@ -7,7 +7,7 @@ must be to matter. It costs extra backward passes, so it is taken on few steps.
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from alx import _checks, _models, _replicas, _trees
 from alx._numerics import ratio
 from alx._replicas import AxisName
-from alx._trees import PyTree, is_inexact, select
+from alx._trees import PyTree, T, is_inexact, select
 from alx.measurement.measurement import Measurement, checked
 from alx.measurement.pooling import over_replicas
 from alx.methods.protocol import Reading
@@ -28,8 +28,6 @@ from alx.multipliers.update import Batch, Duals, observe_batch
 
 READING_GROWTH = 1 / 8  # The gradients are read again when the run has grown by this share of its length,
 LONGEST_GAP = 200  # or after this many steps, if that comes first.
-
-T = TypeVar("T")
 
 
 class Step(Protocol):

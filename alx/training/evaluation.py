@@ -1,7 +1,7 @@
 """The loss, the constrained values and their gradients on all the data, as functions of one NumPy vector.
 
 `terms` is compiled into two programs for one batch: its measurements, and a vector-Jacobian product. JAX keeps them for
-later calls with the same `terms`. The host loops over the batches and does the rest.
+later calls whose `terms` has the same `fingerprint`. The host loops over the batches and does the rest.
 """
 
 import functools
@@ -61,8 +61,10 @@ class Problem:
             hash(terms)
         except TypeError:  # Such an object cannot be the key of a program, so it is compiled again at each call.
             terms = functools.partial(terms)
-        self.given = terms, merge, confidence is not None, duals, self.arrays  # The first arguments of both programs.
         self.batches = [()] if batches is None else _stored(batches)
+        traced = fingerprint(functools.partial(_result, terms, merge), self.arrays, {}, self.batches[0])
+        # The first arguments of both programs. The first three are their key.
+        self.given = (terms, traced), merge, confidence is not None, duals, self.arrays
         self.rows = np.array([_rows(batch) for batch in self.batches])
         ranges = {name: _range(state) for name, state in self.states.items()}
         self.floor, self.ceiling = np.hstack(list(ranges.values()))
@@ -144,15 +146,32 @@ class Problem:
         return leaves
 
 
+def fingerprint(function: Callable[..., PyTree], *args: PyTree) -> int:
+    """A hash of what `function` computes on arguments like these, and of the arrays that it reads.
+
+    jit knows a function only by its identity, so it does not notice when a global variable has changed.
+    """
+
+    def arrays(*args: PyTree) -> list[Any]:
+        return [leaf for leaf in jax.tree.leaves(function(*args)) if isinstance(leaf, Array | np.ndarray | float)]
+
+    program = jax.make_jaxpr(arrays)(*args)
+    return hash((str(program), *(id(x) if isinstance(x, Array) else np.asarray(x).tobytes() for x in program.consts)))
+
+
 def _model(merge: _models.Merge, arrays: PyTree, free: dict[int, Array]) -> PyTree:
     leaves, structure = jax.tree.flatten(arrays)
     return merge(*jax.tree.unflatten(structure, [free.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
 
+def _result(terms: Any, merge: _models.Merge, arrays: PyTree, free: dict[int, Array], batch: tuple) -> PyTree:
+    return terms(_models.for_inference(_model(merge, arrays, free)), *batch)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _measure(terms: Any, merge: Any, is_split: bool, duals: PyTree, arrays: PyTree, free: dict, batch: tuple) -> tuple:
+def _measure(keyed: Any, merge: Any, is_split: bool, duals: PyTree, arrays: PyTree, free: dict, batch: tuple) -> tuple:
     """The loss, the `_sums`, the measurements, and the machine epsilon of the type in which `terms` gave the values."""
-    result = terms(_models.for_inference(_model(merge, arrays, free)), *batch)
+    result = _result(keyed[0], merge, arrays, free, batch)
     loss, values = _loss_and_values(result, duals)
     if batch:  # A plain value is taken to be a mean over the rows of its batch.
         rows = _rows(batch)

@@ -29,6 +29,7 @@ from alx.methods.auto import Auto, auto
 from alx.multipliers.gradients import _pooled_loss, _returned, value_and_grad
 from alx.multipliers.state import DualState
 from alx.projection.transformations import ProjectionState
+from alx.training.evaluation import fingerprint
 from alx.training.finish import finish
 from alx.wrappers.constrained import constrained
 
@@ -93,6 +94,7 @@ class Job:
     batch_size: int
     searches: bool  # Whether the optimizer has a line search.
     mesh: Mesh | None
+    fingerprint: int = 0  # That of `terms` and `draw`, so that a change in what they read compiles a new program.
 
     def call(self, model: PyTree, batch: PyTree, key: Array, train: bool) -> Any:
         """`terms` on a batch, with those of the keywords `key` and `train` that it names."""
@@ -232,7 +234,7 @@ def frontier(
 
 
 def _job(terms: Any, params: PyTree, optimizer: Any, steps: int, data: PyTree, arrays: PyTree, size: int | None) -> Job:
-    trainable, _, merge = _models.split(params)
+    trainable, state, merge = _models.split(params)
     opt_state = jax.eval_shape(_wrappers.inner_optimizer(optimizer).init, trainable)
     rows, draw = 1 if arrays is None else len(jax.tree.leaves(arrays)[0]), data if callable(data) else None
     if size is not None and arrays is None:
@@ -248,7 +250,13 @@ def _job(terms: Any, params: PyTree, optimizer: Any, steps: int, data: PyTree, a
     interval = min(math.ceil(steps / ENTRIES), LONGEST_INTERVAL)
     is_light = arrays is not None and size <= LIGHT_BATCH and size * optax.tree.size(trainable) <= LIGHT_WORK
     entries = LONG if is_light else SHORT
-    return Job(terms, optimizer, merge, steps, interval, entries, draw, rows, size, searches, mesh)
+    job = Job(terms, optimizer, merge, steps, interval, entries, draw, rows, size, searches, mesh)
+
+    def one_step(parts: PyTree, arrays: PyTree, key: Array, number: Array) -> PyTree:
+        batch = draw(merge(*parts), key, number) if draw else jax.tree.map(lambda x: x[:size], arrays)
+        return job.call(merge(*parts), batch, key, train=True)
+
+    return replace(job, fingerprint=fingerprint(one_step, (trainable, state), arrays, jax.random.key(0), 0))
 
 
 def _held_out(held_out: PyTree, data: PyTree, confidence: float | None) -> PyTree:

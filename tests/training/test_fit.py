@@ -349,3 +349,17 @@ def test_held_out_columns_in_another_order_are_refused():
         alx.fit(
             regression, jnp.zeros(3), alx.at_most(1.0), optax.sgd(0.1), 5, (frame, Y), held_out=held_out, confidence=0.9
         )
+
+
+def test_a_second_call_sees_a_change_in_what_terms_reads():
+    outside, sgd, dual = {"target": 3.0, "shift": np.zeros(2)}, optax.sgd(0.25), alx.at_most(9.0, method=ASCENT)
+
+    def terms(w):
+        return (w - outside["target"]) ** 2, w + jnp.sum(outside["shift"])
+
+    close(alx.fit(terms, 0.0, dual, sgd, 30, progress=False).params, 3)
+    outside["target"] = 4.0
+    close(alx.fit(terms, 0.0, dual, sgd, 30, progress=False).params, 4)
+    assert alx.finish(4.0, terms, dual, progress=False)[0] == 4
+    outside["shift"] = np.full(2, 3.0)
+    close(alx.finish(4.0, terms, dual, progress=False)[0], 3, 0.01)

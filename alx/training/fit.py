@@ -160,9 +160,10 @@ def fit(
         if not isinstance(given, int | np.integer) or given < 1:
             raise ValueError(f"{name} must be a positive integer, but got {given!r}.")
     arrays = None if callable(data) else _as_arrays("data", data)
+    sample = _held_out(held_out, data, confidence)
     job = _job(terms, params, optimizer, int(steps), data, arrays, batch_size)
     key = jax.random.key(key or 0) if isinstance(key, int | np.integer | None) else key
-    settings, sample = _settings(job, duals, tries), _held_out(held_out, data, confidence)
+    settings = _settings(job, duals, tries)
     if confidence is not None:
         alpha_of(duals, confidence)  # This refuses a bad confidence before the run, not after it.
     arrays, results = jax.device_put(arrays), []

@@ -98,9 +98,7 @@ def test_every_other_optimizer_reaches_the_answer():
             weights = contrib.schedule_free_eval_params(state.inner_state[name], weights)
         # Its rate grows until it rings by itself. That lowers the gain, and it may end 0.1% outside.
         faults[name] = fault(weights, state._replace(inner_state=None), may_be_outside=name == "mechanize")
-    assert not {name: found for name, found in faults.items() if found and name != "mechanize"}
-    if faults["mechanize"]:
-        pytest.xfail(f"A known miss: mechanize oscillates by itself, and may end 0.3% off. {faults['mechanize']}")
+    assert not {name: found for name, found in faults.items() if found}
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ class Audit(dict[str, np.ndarray]):
     def __repr__(self) -> str:
         rows = [tuple(map(_text, row)) for row in zip(*(column[:PRINTED] for column in self.values()), strict=True)]
         rest = len(self["status"]) - len(rows)
-        return "\n".join(_aligned([tuple(self), *rows]) + [f"... and {rest:,} more rows"] * (rest > 0))
+        return "\n".join(aligned([tuple(self), *rows]) + [f"... and {rest:,} more rows"] * (rest > 0))
 
 
 @dataclass(frozen=True, repr=False)
@@ -110,7 +110,7 @@ class Report:
 
     def __repr__(self) -> str:
         header = "constraint", "value", "+/-", "bound", "mean multiplier", "peak", "cumulative", "status"
-        lines = _aligned([header, *(_row(name, verdict) for name, verdict in self.constraints.items())])
+        lines = aligned([header, *(_row(name, verdict) for name, verdict in self.constraints.items())])
         summary = {True: "Feasible.", False: "Not feasible.", None: "Not enough to judge."}[self.feasible]
         explained = {name: v for name, v in self.constraints.items() if self.feasible is None or v.certified}
         notes = [*(f"{name}{_element(v)}: {v.reason}" for name, v in explained.items() if v.reason), *self.findings]
@@ -122,7 +122,7 @@ def _element(verdict: Verdict) -> str:
     return "" if not verdict.index else f"[{verdict.label or ', '.join(map(str, verdict.index))}]"
 
 
-def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
+def aligned(rows: list[tuple[str, ...]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 

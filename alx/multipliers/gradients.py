@@ -82,8 +82,8 @@ def value_and_grad(terms: Callable[..., Any], has_aux: bool = False, axis_name: 
 
         def evaluate(trainable: PyTree) -> tuple[Array, PyTree, Any]:
             model, args, kwargs = merge((trainable, *others), model_state)
-            loss, values, *aux = _returned(terms(model, *args, **kwargs), has_aux)
-            return _pooled_loss(loss, axis_name), values, (_models.split((model, args, kwargs))[1], *aux)
+            loss, values, *aux = checked_result(terms(model, *args, **kwargs), has_aux)
+            return pooled_loss(loss, axis_name), values, (_models.split((model, args, kwargs))[1], *aux)
 
         found = differentiate(evaluate, trainable, duals, axis_name, loss_scale=loss_scale)
         _models.update((params, args, kwargs), found.aux[0])
@@ -97,7 +97,7 @@ def value_and_grad(terms: Callable[..., Any], has_aux: bool = False, axis_name: 
     return step
 
 
-def _returned(result: Any, has_aux: bool) -> tuple[Any, ...]:
+def checked_result(result: Any, has_aux: bool) -> tuple[Any, ...]:
     if not isinstance(result, tuple | list) or len(result) != 2 + has_aux:
         expected = "(loss, values, aux), as has_aux is True" if has_aux else "(loss, values). For a third, set has_aux"
         got = f"{len(result)} things" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
@@ -105,7 +105,7 @@ def _returned(result: Any, has_aux: bool) -> tuple[Any, ...]:
     return tuple(result)
 
 
-def _pooled_loss(loss: ArrayLike | Measurement, axis_name: AxisName) -> Array:
+def pooled_loss(loss: ArrayLike | Measurement, axis_name: AxisName) -> Array:
     _checks.single_float("The loss", loss.value if isinstance(loss, Measurement) else loss)
     measured = over_replicas(checked("The loss", loss, ()), axis_name)
     return differentiable(measured.value, measured.surrogate)

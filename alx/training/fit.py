@@ -22,11 +22,11 @@ from tqdm import tqdm
 
 from alx import _models, _trees, _wrappers
 from alx._trees import PyTree, edit_nodes, is_inexact, nodes
-from alx.diagnostics.reporting import Report, _aligned, report
+from alx.diagnostics.reporting import Report, aligned, report
 from alx.diagnostics.rule import alpha_of, named_states
 from alx.diagnostics.tracking import metrics
 from alx.methods.auto import Auto, auto
-from alx.multipliers.gradients import _pooled_loss, _returned, value_and_grad
+from alx.multipliers.gradients import checked_result, pooled_loss, value_and_grad
 from alx.multipliers.state import DualState
 from alx.projection.transformations import ProjectionState
 from alx.training.evaluation import fingerprint
@@ -101,8 +101,8 @@ class Job:
         args, signature = (model,) if batch is self.draw is None else (model, batch), inspect.signature(self.terms)
         named = {"key", "train"} & (signature.parameters.keys() - signature.bind_partial(*args).arguments)
         result = self.terms(*args, **{name: jax.random.fold_in(key, 1) if name == "key" else train for name in named})
-        loss, values = _returned(result, has_aux=False)
-        return _pooled_loss(loss, None), values
+        loss, values = checked_result(result, has_aux=False)
+        return pooled_loss(loss, None), values
 
     def __call__(self, model: PyTree, piece: tuple[Array, Array, PyTree]) -> tuple[Array, PyTree]:
         """The `terms` that `finish` is given. A piece is the run's key, a number, and rows, which are drawn if None."""
@@ -208,7 +208,7 @@ class Frontier(tuple[Fit, ...]):
             answer = {True: "yes", False: "no", None: "not enough to judge"}[result.report.feasible]
             numbers = ("-" if np.isnan(x) else f"{x:.4g}" for x in (verdict.value, result.loss, slope))
             rows.append((verdict.bound, *numbers, result.stopped or answer))
-        return "\n".join(_aligned(rows))
+        return "\n".join(aligned(rows))
 
 
 def frontier(

@@ -124,7 +124,7 @@ def test_mistakes_are_refused_with_a_remedy():
 
 
 # The batteries share one job: `constrained` on a padded batch, with windows of three steps.
-BATCHES = np.random.default_rng(1).uniform(-1, 1, (16, 8)).astype(np.float32)  # By sample, then step.
+BATCHES = np.random.default_rng(1).uniform(-1, 1, (16, 14)).astype(np.float32)  # By sample, then step.
 DUALS = {
     "band": alx.between(0.0, 0.2, method=sampled.network((2,), size=alx.methods.auto(update_examples=48))),
     "level": alx.equal_to(0.3, shape=2, method=sampled.network((2,), size=ASCENT)),
@@ -168,8 +168,8 @@ run_half = jax.jit(run)
 
 @functools.cache
 def halves():
-    stopped = run_half(start(), BATCHES[:, :4])
-    return stopped, run_half(stopped, BATCHES[:, 4:])
+    stopped = run_half(start(), BATCHES[:, :7])
+    return stopped, run_half(stopped, BATCHES[:, 7:])
 
 
 @pytest.mark.slow
@@ -188,4 +188,4 @@ def test_flax_and_orbax_resume_mid_window_bit_for_bit(tmp_path):
         checkpointer.wait_until_finished()
         by_orbax = checkpointer.restore(tmp_path / "state", start())
     for restored in (by_orbax, serialization.from_bytes(start(), serialization.to_bytes(stopped))):
-        chex.assert_trees_all_equal(run_half(jax.device_get(restored), BATCHES[:, 4:]), unbroken)
+        chex.assert_trees_all_equal(run_half(jax.device_get(restored), BATCHES[:, 7:]), unbroken)

@@ -148,8 +148,9 @@ def _nearest_on_affine(problem: Problem) -> Found:
         solved = solution.converged & (solution.residual.norm() <= linear.precision * size + 64 * floor)
         # The first pass knows the multipliers best. Those of a later one are smaller, beside the same rounding.
         first = Found(point, solution.multipliers * linear.inverse_norms, binding, found.reach, solved)
-        # A later pass can fail only where rounding makes dependent rows contradict each other. It is then dropped.
-        found = select(share == 1, first, select(solved, found._replace(point=point), found))
+        # Once a pass has met the rows, a later one fails only because rounding makes dependent rows contradict.
+        is_dropped = found.converged & ~solved
+        found = select(share == 1, first, found._replace(point=where(is_dropped, found.point, point)))
         return found, share / REFINEMENT, (size > point.norm() / 16) & (share > start.eps**0.7)
 
     blank = _unsolved(problem)

@@ -8,7 +8,7 @@ import numpy as np
 from flax import serialization
 
 from alx._trees import PyTree, edit_nodes
-from alx.checkpoints.format_2 import Saved, saved_method
+from alx.checkpoints.format_2 import Saved, saved_method, upgraded_projection
 from alx.methods.auto import Auto
 from alx.multipliers.sides import least_side, side_multipliers, value_of
 from alx.multipliers.state import DualState
@@ -105,11 +105,11 @@ def upgraded_wrapper(like: ProjectionState | SearchState, saved: Saved) -> Saved
         first = jax.tree.map(lambda new, old: jnp.broadcast_to(new, old.shape), first, like.round)
         return {"round": serialization.to_state_dict(first), "inner_state": saved}
     if set(saved) != set(PROJECTION):
-        return saved
+        return upgraded_projection(saved)
     # Format 1 had one residual and one status for all the constraints together, and no names for them.
     status = np.where(saved["unmet"] > 0, 2, np.asarray(saved["binding"], np.int32))
     table = like.roster
-    return saved | {
+    return upgraded_projection(saved) | {
         "roster": {
             "text": table.text if isinstance(table.text, jax.Array) else jnp.zeros_like(table.text),
             "residuals": jnp.full_like(table.residuals, saved["residual"][..., None]),

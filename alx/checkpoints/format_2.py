@@ -1,7 +1,8 @@
 """Format 2, of alx 0.2: its layout, and its upgrade to format 3.
 
 Flax saved each field of a dual state by name. Orbax saved a few packed arrays, in which the fields of one dtype were
-joined along the last axis. A projection's state had two more fields, `kinked` and `force`, which are dropped.
+joined along the last axis. A projection's state had two more fields, `kinked` and `force`, which are dropped. It
+lacked `room` and `is_defined`.
 """
 
 import functools
@@ -95,10 +96,11 @@ def template(like: PyTree) -> PyTree:
             parts.setdefault(name, []).append(np.zeros((*leading, width), float if is_split else field.dtype))
         return {"packed": {name: jnp.asarray(np.concatenate(group, -1)) for name, group in parts.items()}}
 
-    def with_dropped(state: ProjectionState) -> Saved:
-        return template(vars(state) | {"kinked": state.steps, "force": state.residual})
+    def earlier_projection(state: ProjectionState) -> Saved:
+        fields = {name: x for name, x in vars(state).items() if name not in ("room", "definition", "is_defined")}
+        return template(fields | {"kinked": state.steps, "force": state.residual})
 
-    return edit_nodes(edit_nodes(like, ProjectionState, with_dropped), DualState, packed)
+    return edit_nodes(edit_nodes(like, ProjectionState, earlier_projection), DualState, packed)
 
 
 def unpacked(like: DualState, packed: Saved) -> Saved:
@@ -113,6 +115,11 @@ def unpacked(like: DualState, packed: Saved) -> Saved:
         fields.append(part.reshape(field.shape))
     rows, shared = map(serialization.to_state_dict, jax.tree.unflatten(jax.tree.structure(_layout(like)), fields))
     return {"format": 2, like.kind: {type(like.method).__name__: {"rows": rows, "shared": shared}}}
+
+
+def upgraded_projection(saved: Saved) -> Saved:
+    """A projection's state in the present format. Its definition is taken to be the template's."""
+    return {"room": np.zeros_like(saved["residual"]), "is_defined": np.ones_like(saved["binding"])} | saved
 
 
 def upgraded(like: DualState, parts: Saved) -> Saved:

@@ -5,6 +5,7 @@ References:
     Industrial and Applied Mathematics 8(1), 1960, and 9(4), 1961.
 """
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -58,6 +59,19 @@ class StatusTable(NamedTuple):
         return [(name, (bound, float(self.residuals[i]), int(self.statuses[i]))) for i, (name, bound) in labels]
 
 
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """What a projection was built with. Its state carries this, so that `finish` can keep the constraints."""
+
+    equality: ConstraintFn | None
+    inequality: ConstraintFn | None
+    structure: Any  # That of the parameters.
+    movable: tuple[bool, ...]  # For each of their leaves.
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()  # A lambda cannot be pickled, so a pickled state has None in place of this.
+
+
 class ProjectionState(struct.PyTreeNode):
     """The state of `projected` and `project_gradient`. Its size does not depend on the constraints.
 
@@ -70,10 +84,13 @@ class ProjectionState(struct.PyTreeNode):
         binding: Whether any constraint is an equality, is broken, or held the last step back.
         unmet: Steps in a row that ended away from the constraints.
         altered: Steps that did not start where the one before should have ended.
-        step_length: The length of the optimizer's last step, or a tenth of this field's last value if that is more.
+        step_length: The length of the optimizer's last step.
+        room: The greatest distance that the last step left to a boundary that stopped it.
         fingerprint: A checksum of where the last step should have ended.
         roster: The residual and status of each named constraint, which `report` shows.
         inner_state: The inner optimizer's state.
+        definition: The constraint functions that `init` was given. It is static, and is not saved in a checkpoint.
+        is_defined: Whether the last step used those same functions, with no `constraint_args`.
     """
 
     residual: Array
@@ -84,9 +101,12 @@ class ProjectionState(struct.PyTreeNode):
     unmet: Array
     altered: Array
     step_length: Array
+    room: Array
     fingerprint: Array
     roster: StatusTable
     inner_state: optax.OptState
+    definition: Definition | None = struct.field(pytree_node=False)
+    is_defined: Array
 
 
 def project_gradient(
@@ -169,20 +189,26 @@ def _transformation(
     inner = _wrappers.inner_optimizer(optimizer)
     _checks.require(operator.index(max_iterations) > 0, "max_iterations", max_iterations, "above 0")
 
+    def definition(params: PyTree) -> Definition:
+        movable = tuple(movable_of_kind(mask, params, jnp.number))
+        return Definition(equality, inequality, jax.tree.structure(params), movable)
+
     def init(params: PyTree) -> ProjectionState:
         inner_state = inner.init(params)
         _check_optimizer(inner_state, inequality is not None)
         bounds = ["<= 0" if kind == "inequality" else "== 0" for kind in constraints]
-        sizes = {name: jnp.zeros((), jnp.float32) for name in ("residual", "step_length", "fingerprint")}
+        sizes = {name: jnp.zeros((), jnp.float32) for name in ("residual", "step_length", "room", "fingerprint")}
         counts = {name: jnp.zeros((), jnp.int32) for name in ("steps", "skipped", "unconverged", "unmet", "altered")}
         roster = status_table([""] * len(bounds), bounds, jnp.zeros(len(bounds)), jnp.full(len(bounds), SLACK))
-        return ProjectionState(**sizes, **counts, binding=jnp.zeros((), bool), roster=roster, inner_state=inner_state)
+        arrays = sizes | counts | {"binding": jnp.array(False), "is_defined": jnp.array(True)}
+        return ProjectionState(**arrays, roster=roster, inner_state=inner_state, definition=definition(params))
 
     def update(
         updates: PyTree, state: ProjectionState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, ProjectionState]:
         args = _wrappers.constraint_args(params, extra_args)
-        movable = _movable(mask, params, updates)
+        own = definition(params)
+        movable, is_defined = _movable(own.movable, params, updates), jnp.array(own == state.definition and not args)
         grads = freeze(updates, movable)
         own_precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         nothing, inner_state, state = optax.tree.zeros_like(grads), state.inner_state, state.replace(inner_state=None)
@@ -207,17 +233,17 @@ def _transformation(
         figures = stepped.residual, stepped.unmet, stepped.altered, stepped.fingerprint
         sound &= all_finite((updates, [figure.astype(float) for figure in figures]))
         state = select(sound, stepped, state).replace(skipped=plus(state.skipped, ~sound))
-        return select(sound, updates, nothing), state.replace(inner_state=new_inner_state)
+        return select(sound, updates, nothing), state.replace(inner_state=new_inner_state, is_defined=is_defined)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _movable(mask: Mask, params: PyTree, grads: PyTree) -> list[bool]:
-    """For each leaf, whether `mask` lets it move and it has a gradient. An integer's gradient has the dtype float0."""
+def _movable(unmasked: tuple[bool, ...], params: PyTree, grads: PyTree) -> list[bool]:
+    """For each leaf, whether it is unmasked and has a gradient. An integer's gradient has the dtype float0."""
     expected, given = _trees.paths(params), _trees.paths(grads)
     if given != expected:
         raise ValueError(f"The gradient must match params, whose shapes are {dict(expected)}, but has {dict(given)}.")
-    flags = zip(movable_of_kind(mask, params, jnp.number), jax.tree.leaves(grads), strict=True)
+    flags = zip(unmasked, jax.tree.leaves(grads), strict=True)
     return [flag and jnp.result_type(gradient) != jax.dtypes.float0 for flag, gradient in flags]
 
 
@@ -265,9 +291,10 @@ def _gradient_step(
 def _projected_step(
     problem: Problem, linear: Linearization, grads: PyTree, state: ProjectionState, optimize: Optimize
 ) -> tuple[PyTree, ProjectionState, optax.OptState]:
-    # The optimizer sees only the part of the gradient that the constraints allow.
-    gradient, last_length = problem.take(grads), state.step_length.astype(problem.point.dtype)
-    reach = 2 * linear.precision * last_length + problem.resolution()
+    # The optimizer sees only the part of the gradient that the constraints allow. A boundary that stopped the last
+    # step counts as touched. Otherwise the part that it blocks would fill the momentum, and the steps would cycle.
+    gradient = problem.take(grads)
+    reach = 2 * state.room.astype(gradient.dtype) + problem.resolution()
     blocking, held = _blocking_rows(linear, gradient, reach)
     optimize = jax.jit(optimize)  # So that it is traced once, though it is called in two places.
     updates, inner_state = optimize(problem.put(grads, gradient - blocking.change))
@@ -287,8 +314,7 @@ def _projected_step(
     unmet = linear.unmet(end.residuals, end.rounding, problem.point, end.step)
     converged = blocking.converged & allowing.converged & end.converged
     state = _with_outcome(state, problem, abs(linear.violated(end.residuals)), binding, unmet, converged)
-    # `reach` may shrink no faster than the room does, or the next step would miss a boundary that blocked this one.
-    state = _with_step(state, problem, end.step, jnp.maximum(length, KEPT_ROOM * last_length))
+    state = _with_step(state, problem, end.step, length).replace(room=where(binding, room, 0).max())
     residual = jnp.where(all_finite((end.residuals, length)), state.residual, jnp.inf)
     return problem.put(updates, end.step), state.replace(residual=residual), inner_state
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend import core
 
 from alx import _models
 from alx._trees import PyTree, is_inexact
@@ -155,8 +156,16 @@ def fingerprint(function: Callable[..., PyTree], *args: PyTree) -> int:
     def arrays(*args: PyTree) -> list[Any]:
         return [leaf for leaf in jax.tree.leaves(function(*args)) if isinstance(leaf, Array | np.ndarray | float)]
 
-    program = jax.make_jaxpr(arrays)(*args)
-    return hash((str(program), *(id(x) if isinstance(x, Array) else np.asarray(x).tobytes() for x in program.consts)))
+    program, numbers = jax.make_jaxpr(arrays)(*args), dict[core.Var, int]()
+    jaxpr = program.jaxpr
+    atoms = [*jaxpr.constvars, *jaxpr.invars, *(v for e in jaxpr.eqns for v in (*e.invars, *e.outvars)), *jaxpr.outvars]
+    wiring = [(numbers.setdefault(v, len(numbers)), v.aval) if isinstance(v, core.Var) else repr(v.val) for v in atoms]
+    operations = [_printed(e.params["jaxpr"]) if e.primitive.name == "jit" else str(e) for e in jaxpr.eqns]
+    constants = [id(x) if isinstance(x, Array) else np.asarray(x).tobytes() for x in program.consts]
+    return hash((*wiring, *operations, *constants))
+
+
+_printed = functools.lru_cache(str)  # Printing is slow, and a jitted function gives the same program at every call.
 
 
 def _model(merge: _models.Merge, arrays: PyTree, free: dict[int, Array]) -> PyTree:

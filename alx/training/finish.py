@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from scipy import optimize
 
@@ -23,9 +24,9 @@ from alx import _checks
 from alx._trees import PyTree, T, nodes
 from alx._wrappers import ConstrainedState
 from alx.diagnostics.reporting import Report, Restoration, report
-from alx.diagnostics.rule import named_states, tolerance_of
-from alx.projection.transformations import ProjectionState
+from alx.diagnostics.rule import tolerance_of
 from alx.training.evaluation import Point, Problem
+from alx.training.projections import Projections
 
 SIGNS = np.array([[-1], [1]])  # How the excess below the floor, and that above the ceiling, change with the value.
 FIRST_SCALE = 0.03  # The size of the first probes, as a share of the parameters' root mean square.
@@ -67,7 +68,8 @@ def finish(
         params: A pytree of arrays, or a Flax NNX or Equinox model, which is measured in its inference mode.
         terms: `terms(params)` returns `(loss, values)` on all the data, as for `value_and_grad`. It is compiled. If it
             returns the values alone, the move is the shortest one, whatever that does to the loss.
-        duals: The constraints, or the state of `constrained`. They are not changed.
+        duals: The constraints, or the state of `constrained`. They are not changed. If that state holds one of
+            `projected`, its constraints are kept too, and no margin is left, since rounding would break them.
         confidence: Move until the bounds hold on new data with this confidence. The data must be a sample that the
             model was not trained on, and the values must come from `alx.rates` or `alx.mean`. A third of the rows
             then give the direction, only the others are judged, and the loss decides only how far each
@@ -89,12 +91,14 @@ def finish(
         >>> print(f"{w[0]:.2f} {w[1]:.3f} {report.restoration.loss_after:.2f} {report.feasible}")
         1.00 0.001 1.00 True
     """
-    terms, duals = values_fn or terms, _duals(duals)
+    terms, wrappers = values_fn or terms, nodes(duals, ConstrainedState)
     if _checks.is_traced((params, duals)):
         raise TypeError("finish was given traced values. Call it outside jit; inside, use alx.project.")
     if not callable(terms):
         raise TypeError(f"terms must be a function of params, but got a {type(terms).__name__}.")
-    problem = Problem(params, terms, duals, confidence, mask, batches)
+    kept = Projections.of(duals, terms, params, mask)
+    duals = wrappers[0][1].duals if len(wrappers) == 1 else duals
+    problem = Problem(params, kept if kept.definitions else terms, duals, confidence, mask, batches)
 
     def show(point: Point) -> None:
         outside = np.sum(point.excess > 0)
@@ -107,27 +111,20 @@ def finish(
         search = _search(problem, problem.at(problem.flat(problem.free)), tolerance)
         problem.check_means(origin := search.origin)
         show(origin)
-        nearest, formats = _with_margin(search, _solve(search, show))
+        nearest = _solve(search, show)
+        nearest, formats = (nearest, ()) if kept.definitions else _with_margin(search, nearest)
         reached = search.violation(nearest) == 0
         show(nearest)
         conflicts = [] if reached or confidence else _conflicts(search)
     point = nearest if reached else origin
-    result = report(duals, problem.structure.unflatten(point.values), tolerance=tolerance, confidence=confidence)
+    model = params if point is origin else problem.params(point.x)
+    model = kept.nearest(model) if reached else model
+    states = ConstrainedState(duals, jnp.array(0), kept.states(model)) if kept.definitions else duals
+    result = report(states, problem.structure.unflatten(point.values), tolerance=tolerance, confidence=confidence)
     excess = {name: float((nearest.excess + search.tolerance)[:, own].max()) for name, own in problem.elements.items()}
     restoration = Restoration(origin.loss, point.loss, point is not origin, formats, excess, conflicts, problem.passes)
     findings = result.findings if reached or result.feasible else (*result.findings, *_failure(restoration, confidence))
-    result = replace(result, findings=findings, restoration=restoration)
-    return params if point is origin else problem.params(point.x), result
-
-
-def _duals(given: PyTree) -> PyTree:
-    if any(isinstance(state, ProjectionState) for state in named_states(given).values()):
-        raise ValueError(
-            "duals holds the state of a projection, whose constraint finish cannot see and would break. Pass the dual "
-            "states alone, and apply alx.project to the parameters, both inside terms and to what finish returns. "
-            "Or use alx.fit, which keeps a projection in this way."
-        )
-    return wrappers[0][1].duals if len(wrappers := nodes(given, ConstrainedState)) == 1 else given
+    return model, replace(result, findings=findings, restoration=restoration)
 
 
 @dataclass(frozen=True)

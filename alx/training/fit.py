@@ -22,13 +22,13 @@ from tqdm import tqdm
 
 from alx import _models, _trees, _wrappers
 from alx._trees import PyTree, edit_nodes, is_inexact, nodes
+from alx._wrappers import ConstrainedState
 from alx.diagnostics.reporting import Report, aligned, report
 from alx.diagnostics.rule import alpha_of, named_states
 from alx.diagnostics.tracking import metrics
 from alx.methods.auto import Auto, auto
 from alx.multipliers.gradients import checked_result, pooled_loss, value_and_grad
 from alx.multipliers.state import DualState
-from alx.projection.transformations import ProjectionState
 from alx.training.evaluation import fingerprint
 from alx.training.finish import finish
 from alx.wrappers.constrained import constrained
@@ -41,6 +41,8 @@ LIGHT_BATCH, LIGHT_WORK = 2**11, 2**22  # The most rows, and rows times paramete
 NEEDS_OBJECTIVE = (*_wrappers.LINE_SEARCHES, optax.contrib.ReduceLROnPlateauState, optax.contrib.MomoState)
 
 History = dict[str, np.ndarray]
+
+_STEP_BYTES: dict["Job", int] = {}  # The temporaries of each step on minibatches. XLA is slow to count them again.
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +77,7 @@ class Fit:
 class Run(NamedTuple):
     trainable: PyTree
     model_state: PyTree
-    opt_state: optax.OptState
-    duals: PyTree
+    state: ConstrainedState  # The duals and the optimizer's state, in a form that `report` and `finish` take.
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Job:
     def __call__(self, model: PyTree, piece: tuple[Array, Array, PyTree]) -> tuple[Array, PyTree]:
         """The `terms` that `finish` is given. A piece is the run's key, a number, and rows, which are drawn if None."""
         key, number, batch = piece
-        model, key = _retracted(self, model)[0], jax.random.fold_in(key, self.steps + number)
+        key = jax.random.fold_in(key, self.steps + number)
         if self.draw and batch is None:  # Each model draws from the same key, so that a rollout follows the model.
             batch = lax.stop_gradient(self.draw(model, jax.random.fold_in(key, 0), jnp.int32(self.steps - 1)))
         return self.call(model, batch, key, train=False)
@@ -170,14 +171,14 @@ def fit(
     with tqdm(total=tries * job.steps, unit="step", disable=not progress) as bar:
         for setting in settings:
             change = operator.methodcaller("replace", **{name: getattr(auto(**setting), name) for name in setting})
-            result, piece = _train(job, params, edit_nodes(duals, Auto, change), arrays, key, bar)
-            results.append(_finish(job, replace(result, setting=setting), arrays, key, piece, None))
+            result = _train(job, params, edit_nodes(duals, Auto, change), arrays, key, bar)
+            results.append(_finish(job, replace(result, setting=setting), arrays, key, None))
             if results[-1].stopped == "interrupted":
                 break
     best = min(results, key=_rank)
     best = replace(best, stopped="interrupted") if results[-1].stopped == "interrupted" else best
     # The try is chosen without the held-out rows, so the claim needs no correction for that choice.
-    return best if sample is None else _finish(job, best, arrays if best.stopped else sample, key, piece, confidence)
+    return best if sample is None else _finish(job, best, arrays if best.stopped else sample, key, confidence)
 
 
 class Frontier(tuple[Fit, ...]):
@@ -280,13 +281,13 @@ def _settings(job: Job, duals: PyTree, tries: int) -> list[dict[str, Any]]:
     return [{}, {"gain": 0.3, "approach_steps": max(updates // 2, 1)}, {"gain": 3.0}][:tries]
 
 
-def _train(job: Job, params: PyTree, duals: PyTree, arrays: PyTree, key: Array, bar: tqdm) -> tuple[Fit, int]:
-    """The last finite state, and the rows in a piece of the data that fits in `MEMORY`."""
+def _train(job: Job, params: PyTree, duals: PyTree, arrays: PyTree, key: Array, bar: tqdm) -> Fit:
+    """The last finite state of a run."""
     run = _start(job, *_models.split(params)[:2], duals)
     if job.mesh is not None:
         run, arrays, key = jax.device_put((run, arrays, key), NamedSharding(job.mesh, PartitionSpec()))
     shuffled, length = _shuffled(job, key), job.entries * job.interval
-    chunks, stopped, piece = [], "", job.rows
+    chunks, stopped = [], ""
     try:
         for first in range(0, job.steps, length):
             rows = np.fromiter(shuffled, (np.int32, job.batch_size), length) if job.batch_size < job.rows else None
@@ -299,17 +300,17 @@ def _train(job: Job, params: PyTree, duals: PyTree, arrays: PyTree, key: Array, 
             run = following
             bar.set_postfix_str(_status(chunks[-1]), refresh=False)
             bar.update(min(length, job.steps - first))
-        if rows is not None:  # The memory that a step takes shows how many rows can be evaluated together.
+        if rows is not None and job not in _STEP_BYTES:
             memory: Any = _chunk.lower(job, run, arrays, rows, key, first).compile().memory_analysis()
-            piece = job.batch_size * max(1, MEMORY // (memory.temp_size_in_bytes + 1))
+            _STEP_BYTES[job] = memory.temp_size_in_bytes + 1
     except KeyboardInterrupt:
         stopped = "interrupted"
-    for _, state in nodes(run.opt_state, optax.contrib.ScheduleFreeState):  # Its model is an average of its steps.
+    for _, state in nodes(run.state, optax.contrib.ScheduleFreeState):  # Its model is an average of its steps.
         run = run._replace(trainable=optax.contrib.schedule_free_eval_params(state, run.trainable))
     history = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks) if chunks else {}
     run = run if job.mesh is None else jax.device_put(jax.device_get(run))
     loss = float(np.mean(history.get("loss", [np.nan])[-SHORT:]))
-    return Fit(job.merge(*run[:2]), run.duals, run.opt_state, Report({}, ()), history, loss, {}, stopped), piece
+    return Fit(job.merge(*run[:2]), run.state.duals, run.state.inner_state, Report({}, ()), history, loss, {}, stopped)
 
 
 def _shuffled(job: Job, key: Array) -> Iterator[np.ndarray]:
@@ -321,11 +322,10 @@ def _shuffled(job: Job, key: Array) -> Iterator[np.ndarray]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _start(job: Job, trainable: PyTree, model_state: PyTree, duals: PyTree) -> Run:
-    opt_state = job.optimizer.init(_trees.copy(trainable))
-    if nodes(opt_state, NEEDS_OBJECTIVE):
-        opt_state = constrained(job.optimizer, job.terms, duals).init(_trees.copy(trainable))
-        duals = opt_state.duals
-    return _trees.copy(Run(trainable, model_state, opt_state, duals))
+    state = ConstrainedState(duals, jnp.int32(0), job.optimizer.init(_trees.copy(trainable)))
+    if nodes(state, NEEDS_OBJECTIVE):
+        state = constrained(job.optimizer, job.terms, duals).init(_trees.copy(trainable))
+    return _trees.copy(Run(trainable, model_state, state))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -340,8 +340,8 @@ def _chunk(job: Job, run: Run, arrays: PyTree, rows: Array | None, key: Array, f
     def record(run: Run, start: Array) -> tuple[Run, dict[str, Array]]:
         stop = jnp.minimum(start + job.interval, job.steps)
         run, total = lax.fori_loop(start, stop, step, (run, jnp.zeros(())))
-        found = {name: x for states in _states_of(run.duals, run.opt_state) for name, x in metrics(states).items()}
-        return run, found | {"step": stop, "loss": total / jnp.maximum(stop - start, 1).astype(total.dtype)}
+        loss = total / jnp.maximum(stop - start, 1).astype(total.dtype)
+        return run, metrics(run.state) | {"step": stop, "loss": loss}
 
     run, records = lax.scan(record, run, first + job.interval * jnp.arange(job.entries))
     return _shard(job, run, None), records, _trees.all_finite(run.trainable)
@@ -355,17 +355,17 @@ def _step(job: Job, run: Run, batch: PyTree, key: Array, number: Array) -> tuple
     def terms_at(trainable: PyTree) -> tuple[Array, PyTree]:
         return terms(job.merge(trainable, run.model_state))
 
-    if nodes(run.opt_state, NEEDS_OBJECTIVE):  # It evaluates the objective, to which `constrained` adds the penalty.
+    if nodes(run.state, NEEDS_OBJECTIVE):  # It evaluates the objective, to which `constrained` adds the penalty.
         terms(model)  # This advances the model's state. If it has none, XLA drops the call.
         loss, grads = _loss_and_gradient(lambda at: terms_at(at)[0], run)
         extra = {"value": loss, "grad": grads, "value_fn": lambda at: terms_at(at)[0]}
-        optimizer = constrained(job.optimizer, lambda at: terms_at(at)[1], run.duals)
-        updates, opt_state = optimizer.update(grads, run.opt_state, run.trainable, **extra)
-        duals = opt_state.duals
+        optimizer = constrained(job.optimizer, lambda at: terms_at(at)[1], run.state.duals)
+        updates, state = optimizer.update(grads, run.state, run.trainable, **extra)
     else:
-        loss, grads, duals = value_and_grad(terms)(model, run.duals, num_examples=job.batch_size)
-        updates, opt_state = job.optimizer.update(optax.tree.conj(grads), run.opt_state, run.trainable)
-    return Run(optax.apply_updates(run.trainable, updates), _models.split(model)[1], opt_state, duals), loss
+        loss, grads, duals = value_and_grad(terms)(model, run.state.duals, num_examples=job.batch_size)
+        updates, opt_state = job.optimizer.update(optax.tree.conj(grads), run.state.inner_state, run.trainable)
+        state = run.state._replace(duals=duals, inner_state=opt_state)
+    return Run(optax.apply_updates(run.trainable, updates), _models.split(model)[1], state), loss
 
 
 def _shard(job: Job, tree: PyTree, axis: str | None = "rows") -> PyTree:
@@ -374,30 +374,12 @@ def _shard(job: Job, tree: PyTree, axis: str | None = "rows") -> PyTree:
     return jax.tree.map(lambda x: lax.with_sharding_constraint(x, split) if split and jnp.ndim(x) else x, tree)
 
 
-def _retracted(job: Job, model: PyTree) -> tuple[PyTree, list[PyTree]]:
-    """The model put back on a `projected` optimizer's constraints by a step with no gradient, and their states.
-
-    `finish` cannot see those constraints. It keeps them because it measures only models that have been put back.
-    """
-    trainable, state, merge = _models.split(model)
-    if not _states_of(None, jax.eval_shape(job.optimizer.init, trainable)):
-        return model, []
-    at = lax.stop_gradient(trainable)
-    updates, opt_state = jax.jit(job.optimizer.update)(optax.tree.zeros_like(at), job.optimizer.init(at), at)
-    return merge(optax.apply_updates(trainable, updates), state), _states_of(None, opt_state)
-
-
 def _loss_and_gradient(loss_at: Callable[[PyTree], Array], run: Run) -> tuple[Array, PyTree]:
     """L-BFGS's last search ended here and kept both, unless the model's state has moved since or they are complex."""
-    is_kept = nodes(run.opt_state, optax.ScaleByZoomLinesearchState) and not jax.tree.leaves(run.model_state)
+    is_kept = nodes(run.state, optax.ScaleByZoomLinesearchState) and not jax.tree.leaves(run.model_state)
     if is_kept and not any(map(jnp.iscomplexobj, jax.tree.leaves(run.trainable))):
-        return optax.value_and_grad_from_state(loss_at)(run.trainable, state=run.opt_state)
+        return optax.value_and_grad_from_state(loss_at)(run.trainable, state=run.state)
     return optax.tree.conj(jax.value_and_grad(loss_at)(run.trainable))
-
-
-def _states_of(duals: PyTree, opt_state: optax.OptState) -> list[PyTree]:
-    """What `metrics` and `report` are called on: the duals if there are any, and the state of any projection."""
-    return [duals] * bool(jax.tree.leaves(duals)) + [state for _, state in nodes(opt_state, ProjectionState)]
 
 
 def _status(records: History) -> str:
@@ -414,42 +396,35 @@ def _rank(result: Fit) -> tuple[bool, int, float, float]:
     return bool(result.stopped), standing, max(excess, default=0) if standing else 0, result.loss
 
 
-def _finish(job: Job, result: Fit, arrays: PyTree, key: Array, piece: int, confidence: float | None) -> Fit:
+def _finish(job: Job, result: Fit, arrays: PyTree, key: Array, confidence: float | None) -> Fit:
     """`finish` on the arrays, or on samples if there are none. Nothing here may lose the trained model."""
-    why = _why_stopped(result, arrays)
+    why, state = _why_stopped(result, arrays), ConstrainedState(result.duals, jnp.int32(0), result.opt_state)
     if not result.stopped and jax.tree.leaves(result.duals):
         try:
-            pieces = [(key, np.array(i), rows) for i, rows in enumerate(_pieces(job, arrays, piece))]
-            model, verdict = finish(result.params, job, result.duals, confidence, batches=pieces, progress=False)
-            model, projections = _retracted(job, model)
-            loss = cast(Any, verdict.restoration).loss_after
-            return replace(result, params=model, report=_join(verdict, projections), loss=loss)
+            pieces = [(key, np.array(i), rows) for i, rows in enumerate(_pieces(job, arrays))]
+            model, verdict = finish(result.params, job, state, confidence, batches=pieces, progress=False)
+            return replace(result, params=model, report=verdict, loss=cast(Any, verdict.restoration).loss_after)
         except KeyboardInterrupt:
-            return _finish(job, replace(result, stopped="interrupted"), arrays, key, piece, confidence)
+            return _finish(job, replace(result, stopped="interrupted"), arrays, key, confidence)
         except (TypeError, ValueError) as error:
             why = f"finish refused it: {error}"
-    findings = (f"The model is not finished, because {why}",) if why else ()
-    verdict = _join(Report({}, findings), _states_of(result.duals, result.opt_state))
+    verdict = report(state)
+    if why:
+        verdict = replace(verdict, findings=(f"The model is not finished, because {why}", *verdict.findings))
     if confidence is not None:  # The last steps of training say nothing about new data.
         unknown: Any = {"status": "unknown", "counts": {}, "reason": "It was not judged on held_out."}
         verdict = replace(verdict, constraints={name: replace(v, **unknown) for name, v in verdict.constraints.items()})
     return replace(result, report=verdict)
 
 
-def _pieces(job: Job, arrays: PyTree, size: int) -> list[PyTree]:
-    """The arrays in pieces of `size` rows, or None for each sample. Rows in the form of a drawn batch are not cut."""
+def _pieces(job: Job, arrays: PyTree) -> list[PyTree]:
+    """The arrays in pieces that fit in `MEMORY`, or None for each sample. Rows like a drawn batch are not cut."""
+    size = job.batch_size * max(1, MEMORY // _STEP_BYTES.get(job, MEMORY))
     if arrays is None:
         return [None] * (SAMPLES if job.draw or "key" in inspect.signature(job.terms).parameters else 1)
     if job.draw or (rows := len(jax.tree.leaves(arrays)[0])) <= size:
         return [arrays]
     return [jax.tree.map(operator.itemgetter(slice(i, i + size)), arrays) for i in range(0, rows, size)]
-
-
-def _join(first: Report, states: list[PyTree]) -> Report:
-    """`first` together with the report on each of the states."""
-    reports = [first, *map(report, states)]
-    constraints = {name: verdict for one in reports for name, verdict in one.constraints.items()}
-    return replace(first, constraints=constraints, findings=sum((one.findings for one in reports), ()))
 
 
 def _why_stopped(result: Fit, arrays: PyTree) -> str:

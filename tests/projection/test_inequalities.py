@@ -120,6 +120,20 @@ def test_momentum_carries_the_point_off_a_boundary_that_pushes_weakly():
     close(descend(tx, loss, -5.0, 500)[0][-1], 2, 1e-3)
 
 
+@pytest.mark.slow
+def test_adam_does_not_cycle_between_two_curved_boundaries():
+    """The Rosen-Suzuki problem, number 43 of Hock and Schittkowski, whose answer is (0, 1, 2, −1)."""
+    squares = np.array([[1, 1, 2, 1], [1, 1, 1, 1], [1, 2, 1, 2], [2, 1, 1, 0]])
+    slopes = np.array([[-5, -5, -21, 7], [1, -1, 1, -1], [-1, 0, 0, -1], [2, -1, 0, -1]])
+
+    def rows(x):
+        return squares @ x**2 + slopes @ x - np.array([0, 8, 10, 5])
+
+    tx = alx.projected(optax.adam(0.3), inequality=lambda x: rows(x)[1:])
+    with x64():
+        close(descend(tx, lambda x: rows(x)[0], [0.0] * 4, 300)[0][-1], [0, 1, 2, -1], 1e-3)
+
+
 def test_it_starts_where_a_slack_norm_has_no_gradient():
     centre = jnp.array([1.0, 0.0])
     tx = alx.projected(optax.sgd(0.1), inequality=lambda x: jnp.linalg.norm(x - centre) - 1)

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -111,18 +112,57 @@ def test_the_values_alone_may_be_given_by_keyword():
     assert "did not see the loss" in str(report) and not report.findings
 
 
-def test_a_projection_is_refused_and_the_remedy_keeps_its_constraint():
-    start, dual = np.array([0.55, 0.45], np.float32), alx.at_most(0.5)
-    tx = alx.constrained(alx.projected(optax.sgd(0.1), lambda w: w.sum() - 1), lambda w: w[0], dual)
-    with pytest.raises(ValueError, match="projection.*alx.project"):
-        finish(start, lambda w: w[0], tx.init(start))
+def on_simplex(w):
+    return w.sum() - 1
 
-    def retract(w):
-        return alx.project(w, lambda w: w.sum() - 1)[0]
 
-    w, report = finish(start, lambda w: retract(w)[0], dual)
-    close(jax.jit(retract)(w), [0.5, 0.5], 0.002)
-    assert report.feasible
+def test_the_constraint_of_a_projection_in_the_state_is_kept():
+    start = np.array([0.55, 0.45], np.float32)
+    tx = alx.constrained(alx.projected(optax.sgd(0.1), on_simplex), lambda w: w[0], alx.at_most(0.5))
+    w, report = finish(start, lambda w: w[0], tx.init(start))
+    close(w, [0.5, 0.5], 0.002)
+    close(w.sum(), 1, 1e-6)
+    assert report.feasible and w[0] <= 0.5 and report.constraints["projection"].status == "binding"
+
+
+@pytest.mark.slow
+def test_on_a_sphere_inside_a_partition_it_ends_at_the_least_loss_and_heeds_its_mask():
+    weights, target = np.array([1.0, 30.0, 1.0]), np.array([1.0, 0.3, 0.3])
+
+    def loss(w):
+        return weights @ (w - target) ** 2
+
+    def optimum(bound):
+        sphere = {"type": "eq", "fun": lambda w: w @ w - 1}
+        return optimize.minimize(loss, target, bounds=[(None, bound)] + [(None, None)] * 2, constraints=sphere).x
+
+    def unit_norms(params):
+        return jax.tree.map(lambda leaf: leaf @ leaf - 1, params)
+
+    start = {"w": jnp.float32(optimum(0.7)), "frozen": jnp.array([0.6, 0.8]), "other": jnp.array([3.0, 4.0])}
+    labels = {"w": "held", "frozen": "held", "other": "free"}
+    inner = optax.partition({"held": alx.projected(optax.sgd(0.1), unit_norms), "free": optax.sgd(0.1)}, labels)
+    state = alx.constrained(inner, lambda p: p["w"][0], alx.at_most(0.6)).init(start)
+    mask = {"w": True, "frozen": False, "other": True}
+    params, report = finish(start, lambda p: (loss(p["w"]), p["w"][0]), state, mask=mask)
+    assert report.feasible and loss(params["w"]) < 1.01 * loss(optimum(0.6))
+    close(params["w"] @ params["w"], 1, 1e-6)
+    assert params["frozen"].tolist() == start["frozen"].tolist() and params["other"].tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("change", ["arguments", "function", "pickle"])
+def test_a_projection_whose_state_lacks_its_present_constraint_is_refused(change):
+    def built(constraint):
+        return alx.projected(optax.identity(), constraint)
+
+    w, tx = jnp.array([0.55, 0.45]), built(lambda w, total=1.0: w.sum() - total)
+    state = {
+        "arguments": lambda: jax.jit(tx.update)(w, tx.init(w), w, constraint_args=(2.0,))[1],
+        "function": lambda: jax.jit(built(lambda w: w.sum() - 2).update)(w, tx.init(w), w)[1],
+        "pickle": lambda: pickle.loads(pickle.dumps(tx.init(w))),
+    }[change]()
+    with pytest.raises(ValueError, match="constraint of projected.*alx.project"):
+        finish(w, lambda w: w[0], alx.ConstrainedState(alx.at_most(0.5), 0, state))
 
 
 def test_conflicting_bounds_are_named_with_what_each_can_reach():

@@ -1,5 +1,6 @@
 """Argument checks that raise on concrete values and return a mask on traced ones."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -10,6 +11,11 @@ from jax import Array
 
 def is_traced(value: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def loops_in_python_unless_traced(value: Any) -> contextlib.AbstractContextManager:
+    """Outside jit, JAX's loops and branches would be compiled again at every call. In this context Python runs them."""
+    return contextlib.nullcontext() if is_traced(value) else jax.disable_jit()
 
 
 def default_float() -> np.dtype:

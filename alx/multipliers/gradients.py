@@ -11,14 +11,13 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from alx import _checks, _models, _replicas, _trees
 from alx._numerics import ratio
 from alx._replicas import AxisName
-from alx._trees import PyTree, T, is_inexact, select
+from alx._trees import PyTree, is_inexact, select
 from alx.measurement.measurement import Measurement, checked
 from alx.measurement.pooling import over_replicas
 from alx.methods.protocol import Reading
@@ -139,28 +138,25 @@ def differentiate(
     entries, structure = pair_up(duals, None, "duals")
     scale = 1.0 if loss_scale is None else _checks.single_float("loss_scale", loss_scale)
 
-    def outputs(params: PyTree) -> tuple[tuple[Array, Array], Any]:
+    def outputs(params: PyTree) -> tuple[Array, Any]:
         loss, values, aux = evaluate(params)
         parts, _ = parts_of(duals, values, axis_name)
-        compared = jnp.stack([loss, *(part.pressure for part in parts)])
         aux = jax.tree.map(lambda leaf: leaf if _checks.is_traced(leaf) else _Static(leaf), aux)
-        return (compared, total(parts)), (loss, aux, [part.violation for part in parts])
+        terms = jnp.stack([loss, *(part.pressure for part in parts), total(parts)])
+        return terms, (loss, terms[-1], aux, [part.violation for part in parts])
 
     forward = _forward_pass(outputs, params, is_traced=_checks.is_traced((params, duals)))
 
-    def gradient_of(weights: Array, penalty_weight: float) -> tuple[PyTree, Array, Any]:
-        """The gradient of weights · (the loss, each state's pressure) + penalty_weight · penalty."""
-        (compared, penalty), vjp, rest = forward()
-        # Adding to zeros gives each cotangent the sharding and the replica axes of its output.
-        cotangent = jnp.zeros_like(compared) + scale * weights, jnp.zeros_like(penalty) + scale * penalty_weight
-        gradient = _replicas.mean_gradient(vjp(cotangent)[0], axis_name)
+    def gradient_of(weights: Array) -> tuple[PyTree, Any]:
+        """The gradient of weights · (the loss, each state's pressure, the penalty), and the forward pass's results."""
+        terms, vjp, results = forward()
+        # Adding to zeros gives the cotangent the sharding and the replica axes of the terms.
+        gradient = _replicas.mean_gradient(vjp(jnp.zeros_like(terms) + scale * weights)[0], axis_name)
         if loss_scale is not None:
             gradient = jax.tree.map(lambda g: _divided(g, scale) if is_inexact(g) else g, gradient)
-        return add_loss_gradient(gradient, weights[0]), penalty, rest
+        return add_loss_gradient(gradient, weights[0]), results
 
-    readings = _readings_when_due([dual for _, dual, _ in entries], lambda weights: gradient_of(weights, 0.0)[0])
-    weights = jnp.eye(len(entries) + 1)[0]  # The step's gradient has the loss and the penalty in it, and no pressure.
-    grads, penalty, (loss, aux, violations) = _after(readings, lambda: gradient_of(weights, 1.0))
+    grads, (loss, penalty, aux, violations), readings = _backward_passes([dual for _, dual, _ in entries], gradient_of)
     aux = _trees.edit_nodes(aux, _Static, lambda static: static.value)
     return Differentiated(loss, penalty, aux, grads, structure.unflatten(violations), structure.unflatten(readings))
 
@@ -191,21 +187,6 @@ def _forward_pass(outputs: Callable[[PyTree], Any], params: PyTree, is_traced: b
             return lambda: jax.vjp(outputs, params, has_aux=True)
     shared = jax.vjp(outputs, params, has_aux=True)
     return lambda: shared
-
-
-def _after(readings: list[Reading | None], function: Callable[[], T]) -> T:
-    """`function()`, computed after the readings. XLA would otherwise reserve memory for both at once.
-
-    The branch depends on the readings through a condition that is never true, as a ratio is never negative.
-    """
-    ratios = [reading.ratio for reading in readings if reading]
-    if not _checks.is_traced(ratios):
-        return function()
-
-    def zeros() -> T:
-        return jax.tree.map(lambda x: x if jnp.result_type(x) == jax.dtypes.float0 else jnp.zeros_like(x), function())
-
-    return lax.cond((jnp.array(ratios) < 0).any(), zeros, function)
 
 
 def read_gradients(loss_gradient: PyTree, pressure_gradient: PyTree) -> Reading:
@@ -258,47 +239,45 @@ def is_reading_due(steps: Array, readers: int = 1) -> Array:
 
 
 class _Passes(NamedTuple):
-    """The state of the loop over backward passes. In `pending` and `readings`, entry 0 is the loss's."""
+    """The state of the loop over backward passes: first the loss's, then each state's, and last the step's own."""
 
     pending: Array
-    loss_gradient: list[Array]
-    readings: Reading
+    gradient: PyTree  # That of the loss, until the last pass replaces it.
+    results: Any  # Those of the forward pass.
+    readings: Reading  # With an entry for each pass.
 
 
-def _readings_when_due(states: list[DualState], gradient_of: Callable[[Array], PyTree]) -> list[Reading | None]:
-    """A reading for each state whose method uses them. One that is not due costs nothing, and is not `taken`.
-
-    `gradient_of(weights)` is the gradient of weights · (the loss, each state's pressure).
-    """
-    reads = [state.method.reads_gradients for state in states]
+def _backward_passes(
+    states: list[DualState], gradient_of: Callable[[Array], tuple[PyTree, Any]]
+) -> tuple[PyTree, Any, list[Reading | None]]:
+    """`gradient_of` the loss plus the penalty, and a reading for each state that uses them, `taken` if it was due."""
+    reads, weights = [state.method.reads_gradients for state in states], jnp.eye(len(states) + 2).at[-1, 0].set(1)
     if not any(reads):
-        return [None] * len(states)
+        return *gradient_of(weights[-1]), [None] * len(states)
     due = jnp.array(reads) & is_reading_due(jnp.stack([state.clock.steps for state in states]), sum(reads))
-    due = jnp.append(due.any(), due)
-    not_taken = Reading._make(jnp.zeros(len(due), dtype) for dtype in (float, float, float, bool))
+    not_taken = Reading._make(jnp.zeros(len(weights), dtype) for dtype in (float, float, float, bool))
+
+    def one_pass() -> _Passes:
+        return _Passes(not_taken.taken, *gradient_of(weights[-1]), not_taken)
 
     def next_pass(passes: _Passes) -> _Passes:
-        now = jnp.arange(len(due)) == jnp.argmax(passes.pending)
-        gradient = _trees.float_leaves(gradient_of(now.astype(float)))
-        loss_gradient = select(now[0], gradient, passes.loss_gradient)
-        readings = select(now, read_gradients(loss_gradient, gradient), passes.readings)
-        return _Passes(passes.pending & ~now, loss_gradient, readings)
+        now = jnp.arange(len(weights)) == jnp.argmax(passes.pending)
+        gradient, results = gradient_of(weights[now.argmax()])
+        readings = select(now, read_gradients(passes.gradient, gradient), passes.readings)
+        keeps = now[0] | now[-1]
+        gradient = jax.tree.map(lambda g, old: select(keeps, g, old) if is_inexact(g) else g, gradient, passes.gradient)
+        return _Passes(passes.pending & ~now, gradient, results, readings)
 
     def in_branch(passes: _Passes) -> _Passes:
         # Inside a branch, XLA cannot move the forward pass out of the loop, where all its results would be stored.
-        return lax.cond(passes.pending[1:].any(), next_pass, lambda p: p._replace(pending=not_taken.taken), passes)
+        return lax.cond(passes.pending[-1], next_pass, lambda p: p._replace(pending=not_taken.taken), passes)
 
-    def all_passes() -> Reading:
-        # These zeros have a gradient's types and sharding.
-        passes = _Passes(due, optax.tree.zeros_like(_trees.float_leaves(gradient_of(jnp.zeros(len(due))))), not_taken)
-        if _checks.is_traced(due):  # The loop compiles one backward pass for all the states.
-            return lax.while_loop(lambda passes: passes.pending.any(), in_branch, passes).readings
-        while passes.pending.any():  # Outside jit, JAX's loop would be compiled again at every call.
-            passes = next_pass(passes)
-        return passes.readings
+    def all_passes() -> _Passes:
+        """One loop, so that the backward pass is compiled once. Its first state has the types of `one_pass`."""
+        blank = jax.tree.map(lambda x: x if jnp.result_type(x) == jax.dtypes.float0 else jnp.zeros_like(x), one_pass())
+        pending = jnp.hstack([due.any(), due, due.any()])  # Under vmap this runs even when no reading is due.
+        return lax.while_loop(lambda passes: passes.pending.any(), in_branch, blank._replace(pending=pending))
 
-    if _checks.is_traced(due):
-        readings = lax.cond(due[0], all_passes, lambda: not_taken)
-    else:
-        readings = all_passes() if due[0] else not_taken
-    return [Reading(*(field[i] for field in readings)) if wanted else None for i, wanted in enumerate(reads, 1)]
+    with _checks.loops_in_python_unless_traced(due):
+        _, gradient, results, readings = lax.cond(due.any(), all_passes, one_pass)
+    return gradient, results, [Reading(*(x[i] for x in readings)) if own else None for i, own in enumerate(reads, 1)]

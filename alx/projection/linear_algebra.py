@@ -98,9 +98,8 @@ def noise(like: Vector, seed: Array | int = 0) -> Vector:
 
 @contextlib.contextmanager
 def solving(inputs: PyTree) -> Iterator[None]:
-    """Full matrix precision. Outside jit the solver's loops run in Python; they would be compiled at every call."""
-    eager = contextlib.nullcontext() if _checks.is_traced(inputs) else jax.disable_jit()
-    with jax.default_matmul_precision("highest"), eager:
+    """The context for a solve: full matrix precision, and loops that are not compiled outside jit."""
+    with jax.default_matmul_precision("highest"), _checks.loops_in_python_unless_traced(inputs):
         yield
 
 

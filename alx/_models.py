@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from alx._trees import PyTree, edit_nodes, name_of, nodes
+from alx._arrays import PyTree, edit_nodes, name_of, nodes
 
 NNX, EQUINOX = "flax.nnx", "equinox"
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import optax
 from jax import Array
 
-from alx._trees import PyTree, nodes
+from alx._arrays import PyTree, nodes
 
 LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
 

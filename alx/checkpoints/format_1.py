@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from alx._trees import PyTree, edit_nodes
+from alx._arrays import PyTree, edit_nodes
 from alx.checkpoints.format_2 import Saved, saved_method, upgraded_projection
 from alx.methods.auto import Auto
 from alx.multipliers.sides import least_side, side_multipliers, value_of

@@ -17,8 +17,7 @@ import numpy as np
 from flax import serialization
 from jax import ShapeDtypeStruct
 
-from alx._numerics import ratio
-from alx._trees import PyTree, edit_nodes, mapped
+from alx._arrays import PyTree, edit_nodes, mapped, ratio
 from alx.methods.auto import Auto, auto
 from alx.methods.learned import Network
 from alx.multipliers.history import History, Summary

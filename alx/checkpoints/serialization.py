@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization, traverse_util
 
-from alx._trees import T, name_of
+from alx._arrays import T, name_of
 from alx.checkpoints import format_1, format_2
 from alx.checkpoints.format_2 import Saved
 from alx.multipliers.state import DualState

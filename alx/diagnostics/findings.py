@@ -1,13 +1,16 @@
-"""Trouble that a report can recognise in a dual state, and the words for it."""
+"""Trouble that a report can recognise in a state, and the words for it. Each finding names the change to try."""
 
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from alx.diagnostics import tuning, verdicts
-from alx.diagnostics.verdicts import BINDING, UNKNOWN, VIOLATED, Evidence, Numbers, quotient
+from alx.diagnostics import verdicts
+from alx.diagnostics.verdicts import BINDING, UNKNOWN, VIOLATED, Evidence, Numbers, Verdict, quotient
+from alx.methods.auto import Auto, Shared, ceiling, reference
+from alx.methods.learned import Network
 from alx.multipliers.history import FIFTH, level_rate
 from alx.multipliers.state import DualState
+from alx.projection.transformations import ProjectionState
 
 PATIENCE = 100  # The observations before a lasting violation is more than a start from outside.
 OVERSHOOT = 600  # The same for a start from inside, where λ cannot begin to rise until the bound is crossed.
@@ -18,6 +21,8 @@ ONE_CLASS = (
     "every prediction is one class, so the rate says nothing of the model. "
     "Pass logits, not probabilities or log-probabilities; if these are logits, the model is constant."
 )
+
+AT_CEILING = 0.8  # The share of its ceiling from which λ counts as held there. The ceiling moves with each reading.
 
 
 class Run:
@@ -44,7 +49,7 @@ class Run:
         # A bound is unmet if it is broken, has been for long, and would not be met in a run of twice the length.
         may_be_overshoot = state.summary.reach > state.summary.peak  # It has been further inside than outside.
         is_late = (count >= (OVERSHOOT if may_be_overshoot else PATIENCE)) & (state.clock.updates > 0)
-        is_late &= self.excess > 2 * tuning.allowance(state)  # A value that follows auto's approach is on time.
+        is_late &= self.excess > 2 * allowance(state)  # A value that follows auto's approach is on time.
         self.is_unmet = self.is_violated & (mean > 2 * h.wander) & is_late & (self.runs_to_go > 1)
 
         cap = state.method.max_multiplier
@@ -71,9 +76,9 @@ def dual_findings(runs: list[Run]) -> Iterator[str]:
     for run, explained in zip(runs, conflicting, strict=True):
         if np.any(unmet := run.is_unmet & ~explained):
             index = verdicts.worst_of(run.state, run.recent.estimate, unmet)
-            value, cause = run.recent.estimate.value[index], _cause(run, index) + tuning.advice(run.state)
+            value, cause = run.recent.estimate.value[index], _cause(run, index) + _advice(run.state)
             yield f"{run.label(index)}: stays outside its bound, at {value:.4g}. {cause}"
-        yield from (f"{run.name}: {text}" for text in tuning.findings(run.state, run.is_violated, run.tolerance))
+        yield from (f"{run.name}: {text}" for text in _still_tightening(run.state, run.is_violated, run.tolerance))
         yield from (f"{run.name}: {text}" for text in _troubles(run.state))
 
 
@@ -94,7 +99,7 @@ def _cause(run: Run, index: tuple[int, ...]) -> str:
         )
     unless = "" if run.loss else " Or the multiplier is still too small. Give observe the loss to find out."
     is_near_its_worst = run.excess[index] + 2 * run.history.roughness[index] > 0.9 * run.state.summary.peak
-    if is_near_its_worst and tuning.gradient_ratio(run.state) == 0:
+    if is_near_its_worst and gradient_ratio(run.state) == 0:
         return (
             f"It has not responded to a multiplier of {multiplier}. It may have no gradient: check that the penalty is "
             "in the loss, that a hard value has a surrogate, and that the learning rate is not 0. "
@@ -144,7 +149,7 @@ def _is_held_against_another(run: Run) -> Numbers:
     """The bound holds, but only under a λ that keeps growing, or one that is more than the loss accounts for."""
     price, status = abs(run.history.price), run.recent.status
     is_growing = (status == BINDING) & (run.multiplier > GROWING * price)
-    is_opposed = bool(not run.state.shape and 0 < OPPOSED * tuning.gradient_ratio(run.state) < price)
+    is_opposed = bool(not run.state.shape and 0 < OPPOSED * gradient_ratio(run.state) < price)
     return is_growing | (np.isin(status, (BINDING, UNKNOWN)) & is_opposed)
 
 
@@ -153,4 +158,61 @@ def skipped_steps(skipped: Numbers) -> Iterator[str]:
         yield (
             f"skipped {count} steps on which the constraint or a gradient was not finite. "
             "Look for NaNs there, as from sqrt, log or a norm at 0."
+        )
+
+
+def projection_findings(state: ProjectionState, rows: dict[str, Verdict]) -> Iterator[str]:
+    yield from skipped_steps(state.skipped)
+    if count := int(state.unconverged):
+        yield f"the solve did not converge on {count} steps. Raise max_iterations, or drop near-duplicate constraints."
+    if any(verdict.status == "violated" for verdict in rows.values()) and (count := int(state.unmet)) >= 5:
+        remedy = "The constraints may be contradictory, or have no gradient here: check that they can all be met."
+        if state.fingerprint == 0:
+            remedy = "project_gradient never corrects the residual: use projected."
+        yield f"not met for the last {count} steps. {remedy}"
+
+
+def _auto_of(state: DualState) -> tuple[Auto, Shared] | None:
+    """The state's `auto` and its shared memory, if it has been in use. Under L-BFGS another rule takes its place."""
+    method, shared = state.method, state.shared_memory
+    if isinstance(method, Network):
+        method, shared = method.size, shared.size
+    return (method, shared) if isinstance(method, Auto) and shared.updates > 0 else None
+
+
+def gradient_ratio(state: DualState) -> float:
+    """The size of the loss's gradient over that of the constraint's, or 0 if no gradient has been read."""
+    found = _auto_of(state)
+    return float(found[1].gradient_scale / found[1].unit) if found and found[1].unit > 0 else 0.0
+
+
+def allowance(state: DualState) -> Numbers:
+    """How far outside its bound `auto` still holds each element. It is 0 once the approach is over."""
+    found = _auto_of(state)
+    sides = reference(state.memory, found[1]) if found else np.zeros(state.shape)
+    return abs(np.asarray(sides)).reshape(*state.shape, -1).max(-1)
+
+
+def _advice(state: DualState) -> str:
+    """What to add to the finding that a bound is unmet, or "" for another method, or a λ at the user's cap."""
+    found, size = _auto_of(state), abs(np.asarray(state.side_multiplier, float))
+    if not found or size.max() >= (np.inf if state.method.max_multiplier is None else state.method.max_multiplier):
+        return ""
+    method, shared = found
+    more = f"alx.methods.auto(gain={3 * float(method.gain):.3g})"
+    if shared.steepest_slope == 0:
+        return f" On values alone, auto has to guess how large λ must be: train with alx.value_and_grad, or try {more}."
+    limit = method.gain * ceiling(shared, state.side_multiplier != 0)
+    if size.any() and np.sqrt(np.mean(size[size > 0] ** 2)) >= AT_CEILING * limit:
+        return f" The multiplier is held back by auto's ceiling. If the bound can be met, {more} raises the ceiling."
+    return f" To push harder, try {more}."
+
+
+def _still_tightening(state: DualState, violated: Numbers, tolerance: Numbers) -> Iterator[str]:
+    """The finding that the approach is not over, given which elements are `violated`."""
+    if (found := _auto_of(state)) and np.any(tightening := violated & (allowance(state) > tolerance)):
+        yield (
+            f"the bound is still being tightened: for now auto allows a violation of "
+            f"{np.max(allowance(state)[tightening]):.3g}. Train for longer, or shorten the approach with "
+            f"alx.methods.auto(approach_steps={int(found[1].updates) // 2})."
         )

@@ -7,11 +7,10 @@ import jax
 import numpy as np
 
 from alx import _checks
-from alx._trees import PyTree, nodes
+from alx._arrays import PyTree, nodes
 from alx._wrappers import ConstrainedState
 from alx.diagnostics import findings, rule, verdicts
-from alx.diagnostics.projections import judge_projection, projection_findings, projection_rows
-from alx.diagnostics.verdicts import Verdict
+from alx.diagnostics.verdicts import Verdict, judge_projection, projection_rows
 from alx.measurement.measurement import checked, one_class
 from alx.multipliers.state import DualState, pair_up
 
@@ -193,7 +192,7 @@ def report(
             found = list(findings.skipped_steps(state.skipped))
         else:
             judged |= (rows := judge_projection(name, state, tolerances))
-            found = list(projection_findings(state, rows))
+            found = list(findings.projection_findings(state, rows))
         notes += [f"{name}: {finding}" for finding in found]
     return Report(judged, tuple(dict.fromkeys([*findings.dual_findings(runs), *notes])))
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from alx import _checks
-from alx._trees import PyTree, name_of, nodes
+from alx._arrays import PyTree, name_of, nodes
 from alx._wrappers import ConstrainedState
 from alx.measurement.measurement import checked, weights_of
 from alx.multipliers.indexed import in_range, mean_over_repeats

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from alx import _checks, _trees
-from alx._trees import PyTree, mapped
+from alx import _arrays, _checks
+from alx._arrays import PyTree, mapped
 from alx._wrappers import ConstrainedState
 from alx.diagnostics.rule import named_states, tolerance_of, values_of
 from alx.measurement.measurement import from_probabilities
@@ -84,7 +84,7 @@ class Best(NamedTuple):
 
 def init_best(params: PyTree) -> Best:
     """A tracker that has seen nothing yet, with an infinite loss and violation. See `keep_best`."""
-    return _trees.copy(Best(params, jnp.array(jnp.inf), jnp.array(jnp.inf), jnp.array(False)))
+    return _arrays.copy(Best(params, jnp.array(jnp.inf), jnp.array(jnp.inf), jnp.array(False)))
 
 
 def keep_best(
@@ -129,4 +129,4 @@ def keep_best(
         feasible &= jnp.all(measured & (excess <= tolerance_of(state, tolerance))) & ~from_probabilities(entry)
     finite = jnp.isfinite(loss) & jnp.isfinite(worst)
     better = jnp.where(best.feasible, feasible & (loss < best.loss), feasible | (worst < best.violation))
-    return _trees.select(finite & better, Best(params, loss, worst, feasible), best)
+    return _arrays.select(finite & better, Best(params, loss, worst, feasible), best)

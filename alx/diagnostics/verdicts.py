@@ -5,6 +5,7 @@ docs/verdict.md states the rule. `python -m benchmarks.verdicts` measures what i
 
 import dataclasses
 import decimal
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -14,13 +15,15 @@ from jax import Array
 from jax.typing import ArrayLike
 from scipy import special
 
-from alx._trees import PyTree
+from alx._arrays import PyTree
 from alx.diagnostics.rule import sides_of, tolerance_of, values_of
 from alx.measurement.measurement import Measurement, from_probabilities
 from alx.measurement.uncertainty import interval, rows_needed
 from alx.multipliers.history import FIFTH, History, level_rate, rate_of
 from alx.multipliers.sides import excess_over, least_side
 from alx.multipliers.state import DualState
+from alx.projection import transformations
+from alx.projection.transformations import ProjectionState, Row
 
 Numbers = np.ndarray | Array
 
@@ -329,3 +332,33 @@ def with_what_a_sample_shows(
     if np.any(is_open & is_outside):
         text.append("The value on this sample is outside, so more rows alone will not do.")
     return dataclasses.replace(verdict, reason=" ".join(text).strip(), certified=certified, rows_needed=needed)
+
+
+def projection_rows(states: Mapping[str, object]) -> dict[str, Row]:
+    """The row of each named constraint of each projection, under the projection's own name."""
+    tables = {name: state.roster for name, state in states.items() if isinstance(state, ProjectionState)}
+    return {f"{name}/{key}" if key else name: row for name, table in tables.items() for key, row in table.entries()}
+
+
+def judge_projection(
+    name: str, state: ProjectionState, tolerances: Mapping[str, ArrayLike | None]
+) -> dict[str, Verdict]:
+    """A verdict for each named constraint. One with no tolerance of its own has the projection's."""
+    # The residual is that of where the last step should have ended. A rare reset is the user's own business.
+    is_altered = state.altered >= max(3, 0.05 * int(state.steps))
+    doubts = {
+        "It has taken no step.": state.steps == 0,
+        "Most steps were skipped.": state.skipped > state.steps,
+        "The update is changed afterwards. Put the learning rate, and all else, inside projected.": is_altered,
+    }
+    doubt = next((f"{doubt} Call the constraint on the parameters." for doubt, holds in doubts.items() if holds), None)
+
+    def verdict(tolerance: ArrayLike | None, bound: str, residual: float, status: int) -> Verdict:
+        if doubt:
+            return Verdict("unknown", np.nan, np.nan, bound, reason=doubt)
+        if status == transformations.VIOLATED if tolerance is None else np.greater(residual, tolerance):
+            return Verdict("violated", residual, 0.0, bound)
+        return Verdict("slack" if status == transformations.SLACK else "binding", residual, 0.0, bound)
+
+    rows = projection_rows({name: state})
+    return {key: verdict(tolerances[name if tolerances[key] is None else key], *row) for key, row in rows.items()}

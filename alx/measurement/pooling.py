@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from alx import _replicas
-from alx._numerics import ratio
+from alx._arrays import PyTree, T, name_of, ratio
 from alx._replicas import AxisName
-from alx._trees import PyTree, T, name_of
 from alx.measurement.measurement import Measurement, checked, statistics_of, weights_of, with_statistics
 from alx.measurement.statistics import merge_moments
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from alx._numerics import ratio
+from alx._arrays import ratio
 
 STEERING, JUDGING = 0, 1
 

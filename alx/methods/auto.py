@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from alx import _checks
-from alx._numerics import greatest, plus, ratio, running_rms, toward
+from alx._arrays import greatest, plus, ratio, running_rms, toward
 from alx.methods.protocol import Feedback, Method, Reading, common_settings
 
 # The controller. Times are in updates, and the other constants have no units, except for FIRST_GUESS.

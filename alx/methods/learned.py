@@ -10,8 +10,7 @@ from flax import struct
 from jax import Array
 
 from alx import _checks
-from alx._numerics import ratio
-from alx._trees import PyTree
+from alx._arrays import PyTree, ratio
 from alx.methods.auto import auto
 from alx.methods.protocol import Feedback, Method, Reading, Samples
 

@@ -7,7 +7,7 @@ from flax import struct
 from jax import Array, nn
 
 from alx import _checks
-from alx._trees import PyTree, mapped
+from alx._arrays import PyTree, mapped
 
 
 class Feedback(NamedTuple):

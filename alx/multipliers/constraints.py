@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from alx import _checks, _trees, methods
+from alx import _arrays, _checks, methods
 from alx.methods import Method
 from alx.multipliers.history import History, Summary
 from alx.multipliers.sides import Bound, Kind, checked_bound, checked_multiplier, initial_bounds, scheduled_bounds
@@ -135,7 +135,7 @@ def _state(
     multiplier = checked_multiplier("multiplier_init", kind, multiplier_init, shape)
     if _checks.is_traced((method, multiplier)):
         # A traced setting cannot be refused. A bad one is NaN, and turns the bound, and so the penalty, to NaN.
-        bound = _checks.poison(_trees.all_finite(method) & jnp.isfinite(multiplier), bound)
+        bound = _checks.poison(_arrays.all_finite(method) & jnp.isfinite(multiplier), bound)
     state = DualState(
         side_multiplier=multiplier,
         stored_bound=bound,
@@ -153,7 +153,7 @@ def _state(
         schedules=schedules,
     )
     is_rounded = any(getattr(side, "dtype", None) in (jnp.bfloat16, jnp.float16) for side in sides.values())
-    state = _trees.copy(state)
+    state = _arrays.copy(state)
     object.__setattr__(state, "is_rounded", is_rounded)
     return state
 

@@ -14,10 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from alx import _checks, _models, _replicas, _trees
-from alx._numerics import ratio
+from alx import _arrays, _checks, _models, _replicas
+from alx._arrays import PyTree, is_inexact, ratio, select
 from alx._replicas import AxisName
-from alx._trees import PyTree, is_inexact, select
 from alx.measurement.measurement import Measurement, checked
 from alx.measurement.pooling import over_replicas
 from alx.methods.protocol import Reading
@@ -157,7 +156,7 @@ def differentiate(
         return add_loss_gradient(gradient, weights[0]), results
 
     grads, (loss, penalty, aux, violations), readings = _backward_passes([dual for _, dual, _ in entries], gradient_of)
-    aux = _trees.edit_nodes(aux, _Static, lambda static: static.value)
+    aux = _arrays.edit_nodes(aux, _Static, lambda static: static.value)
     return Differentiated(loss, penalty, aux, grads, structure.unflatten(violations), structure.unflatten(readings))
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from alx._numerics import plus, running_rms, toward
+from alx._arrays import plus, running_rms, toward
 from alx.measurement.measurement import Measurement, weights_of
 from alx.multipliers.sides import Kind, least_side, to_sides, violation_of
 

@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from alx._numerics import ratio
-from alx._trees import PyTree, all_finite
+from alx._arrays import PyTree, all_finite, ratio
 from alx.measurement.measurement import Measurement, weights_of
 from alx.multipliers.state import ROW_FIELDS, DualState
 

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from alx._numerics import greatest, ratio
+from alx._arrays import PyTree, all_finite, greatest, ratio, select
 from alx._replicas import AxisName
-from alx._trees import PyTree, all_finite, select
 from alx.measurement.measurement import Measurement, checked, weights_of
 from alx.measurement.pooling import over_replicas
 from alx.methods.protocol import Samples

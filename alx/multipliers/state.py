@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from alx import _checks, _trees
-from alx._trees import PyTree, mapped
+from alx import _arrays, _checks
+from alx._arrays import PyTree, mapped
 from alx.measurement.measurement import Measurement
 from alx.methods.protocol import Method
 from alx.multipliers import sides
@@ -118,7 +118,7 @@ class DualState:
         if not leaves or _checks.is_traced(leaves) or not all(isinstance(x, jax.Array | np.ndarray) for x in leaves):
             return f"DualState({vars(self)})"
         method, clock = self.method, self.clock
-        settings = ", ".join(f"{_trees.name_of(path)}={_text(x)}" for path, x in jax.tree.leaves_with_path(method))
+        settings = ", ".join(f"{_arrays.name_of(path)}={_text(x)}" for path, x in jax.tree.leaves_with_path(method))
         lines = {
             "bound": _text(self.bound) + (", on a schedule" if any(self.schedules) else ""),
             "multiplier": _text(self.multiplier),
@@ -140,7 +140,7 @@ def signature_of(kind: Kind, schedules: Schedules, method: Method) -> dict[str, 
     """Such as "at_most_PID_no_max_multiplier". It lists unset settings, since Orbax matches None to any array."""
     scheduled = [f"scheduled{side}" for side, schedule in enumerate(schedules) if schedule]
     settings = jax.tree.leaves_with_path(method, is_leaf=lambda leaf: leaf is None)
-    unset = [f"no_{_trees.name_of(path[-1:])}" for path, leaf in settings if leaf is None]
+    unset = [f"no_{_arrays.name_of(path[-1:])}" for path, leaf in settings if leaf is None]
     return {"_".join([kind, *scheduled, type(method).__name__, *unset]): None}
 
 
@@ -159,7 +159,7 @@ def checked_method(method: Method) -> Method:
     """The method, with its numeric settings as arrays of its own."""
     if not isinstance(method, Method):
         raise TypeError(f"method must be a dual rule such as alx.methods.phr(), but got {method!r}.")
-    return _trees.copy(jax.tree.map(lambda x: _checks.floats("method", x) if _trees.is_inexact(x) else x, method))
+    return _arrays.copy(jax.tree.map(lambda x: _checks.floats("method", x) if _arrays.is_inexact(x) else x, method))
 
 
 def initial_memory(kind: Kind, method: Method, multiplier: Array) -> PyTree:
@@ -170,8 +170,8 @@ def with_method(state: DualState, method: Method) -> DualState:
     """Other settings of the same rule keep its memory. Another rule starts a memory of its own from the present λ."""
     fresh = initial_memory(state.kind, method, state.side_multiplier), method.init_shared()
     kept = state.memory, state.shared_memory
-    is_same_rule = type(method) is type(state.method) and _trees.paths(fresh) == _trees.paths(kept)
-    memory, shared_memory = kept if is_same_rule else _trees.copy(fresh)
+    is_same_rule = type(method) is type(state.method) and _arrays.paths(fresh) == _arrays.paths(kept)
+    memory, shared_memory = kept if is_same_rule else _arrays.copy(fresh)
     signature = signature_of(state.kind, state.schedules, method)
     return dataclasses.replace(state, method=method, memory=memory, shared_memory=shared_memory, signature=signature)
 
@@ -206,5 +206,5 @@ def pair_up(duals: PyTree, values: PyTree, argument: str) -> tuple[list[tuple[st
         found = jax.tree.map(lambda _: "...", values, is_leaf=lambda node: isinstance(node, Measurement))
         expected = structure.unflatten(["..."] * len(states))
         raise ValueError(f"{argument} must have one entry per constraint, as in {expected}, but is {found}.") from error
-    names = [f"{argument}[{_trees.name_of(path)}]" if path else argument for path, _ in states]
+    names = [f"{argument}[{_arrays.name_of(path)}]" if path else argument for path, _ in states]
     return list(zip(names, (state for _, state in states), entries, strict=True)), structure

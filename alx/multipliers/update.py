@@ -9,9 +9,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from alx import _checks, _replicas
-from alx._numerics import ratio
+from alx._arrays import PyTree, all_finite, mapped, ratio, select
 from alx._replicas import AxisName
-from alx._trees import PyTree, all_finite, mapped, select
 from alx.measurement.measurement import Measurement, one_class, weights_of
 from alx.methods.protocol import Feedback, Reading
 from alx.multipliers import indexed

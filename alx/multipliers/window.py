@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from alx import _checks
-from alx._numerics import plus, ratio
+from alx._arrays import plus, ratio
 from alx._replicas import AxisName
 
 WEIGHT_SPAN = 1000  # The typical weight averages this many observations, so that one batch barely moves it.

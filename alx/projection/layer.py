@@ -17,8 +17,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from alx import _wrappers
-from alx._numerics import ratio
-from alx._trees import PyTree, all_finite, select
+from alx._arrays import PyTree, all_finite, ratio, select
 from alx.projection.linear_algebra import (
     MAX_ITERATIONS,
     Iterate,

@@ -13,8 +13,7 @@ from flax import struct
 from jax import Array, lax
 
 from alx import _checks, _replicas
-from alx._numerics import ratio
-from alx._trees import PyTree, select
+from alx._arrays import PyTree, ratio, select
 
 MAX_ITERATIONS = 5000  # Of one Krylov solve.
 

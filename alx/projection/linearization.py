@@ -9,8 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from alx import _replicas
-from alx._numerics import ratio
-from alx._trees import all_finite
+from alx._arrays import all_finite, ratio
 from alx.projection import linear_algebra
 from alx.projection.linear_algebra import MAX_ITERATIONS, Iterate, Scalar, Vector, each, noise, where
 from alx.projection.problem import Problem

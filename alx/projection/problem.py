@@ -11,8 +11,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from alx import _replicas
+from alx._arrays import PyTree, name_of
 from alx._replicas import AxisName
-from alx._trees import PyTree, name_of
 from alx._wrappers import check_functions
 from alx.projection.linear_algebra import Operator, Vector, each, noise, where
 

@@ -19,10 +19,9 @@ from flax import struct
 from jax import Array, lax
 from optax import contrib
 
-from alx import _checks, _trees, _wrappers
-from alx._numerics import plus, ratio
+from alx import _arrays, _checks, _wrappers
+from alx._arrays import PyTree, all_finite, nodes, plus, ratio, select
 from alx._replicas import AxisName
-from alx._trees import PyTree, all_finite, nodes, select
 from alx.projection.linear_algebra import MAX_ITERATIONS, Vector, each, solving, where
 from alx.projection.linearization import DRIFT, FAR, Linearization, Solution, is_dense, linearize
 from alx.projection.problem import ConstraintFn, Mask, Problem, freeze, given_constraints, movable_of_kind, problem_at
@@ -240,7 +239,7 @@ def _transformation(
 
 def _movable(unmasked: tuple[bool, ...], params: PyTree, grads: PyTree) -> list[bool]:
     """For each leaf, whether it is unmasked and has a gradient. An integer's gradient has the dtype float0."""
-    expected, given = _trees.paths(params), _trees.paths(grads)
+    expected, given = _arrays.paths(params), _arrays.paths(grads)
     if given != expected:
         raise ValueError(f"The gradient must match params, whose shapes are {dict(expected)}, but has {dict(given)}.")
     flags = zip(unmasked, jax.tree.leaves(grads), strict=True)

@@ -16,7 +16,7 @@ from jax import Array
 from jax.extend import core
 
 from alx import _models
-from alx._trees import PyTree, is_inexact
+from alx._arrays import PyTree, is_inexact
 from alx.diagnostics.rule import alpha_of, named_states
 from alx.diagnostics.verdicts import of_values
 from alx.measurement.measurement import Measurement, checked, part_of, weights_of

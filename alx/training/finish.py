@@ -21,7 +21,7 @@ import numpy as np
 from scipy import optimize
 
 from alx import _checks
-from alx._trees import PyTree, T, nodes
+from alx._arrays import PyTree, T, nodes
 from alx._wrappers import ConstrainedState
 from alx.diagnostics.reporting import Report, Restoration, report
 from alx.diagnostics.rule import tolerance_of

@@ -20,8 +20,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import keystr
 from tqdm import tqdm
 
-from alx import _models, _trees, _wrappers
-from alx._trees import PyTree, edit_nodes, is_inexact, nodes
+from alx import _arrays, _models, _wrappers
+from alx._arrays import PyTree, edit_nodes, is_inexact, nodes
 from alx._wrappers import ConstrainedState
 from alx.diagnostics.reporting import Report, aligned, report
 from alx.diagnostics.rule import alpha_of, named_states
@@ -322,10 +322,10 @@ def _shuffled(job: Job, key: Array) -> Iterator[np.ndarray]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _start(job: Job, trainable: PyTree, model_state: PyTree, duals: PyTree) -> Run:
-    state = ConstrainedState(duals, jnp.int32(0), job.optimizer.init(_trees.copy(trainable)))
+    state = ConstrainedState(duals, jnp.int32(0), job.optimizer.init(_arrays.copy(trainable)))
     if nodes(state, NEEDS_OBJECTIVE):
-        state = constrained(job.optimizer, job.terms, duals).init(_trees.copy(trainable))
-    return _trees.copy(Run(trainable, model_state, state))
+        state = constrained(job.optimizer, job.terms, duals).init(_arrays.copy(trainable))
+    return _arrays.copy(Run(trainable, model_state, state))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -344,7 +344,7 @@ def _chunk(job: Job, run: Run, arrays: PyTree, rows: Array | None, key: Array, f
         return run, metrics(run.state) | {"step": stop, "loss": loss}
 
     run, records = lax.scan(record, run, first + job.interval * jnp.arange(job.entries))
-    return _shard(job, run, None), records, _trees.all_finite(run.trainable)
+    return _shard(job, run, None), records, _arrays.all_finite(run.trainable)
 
 
 def _step(job: Job, run: Run, batch: PyTree, key: Array, number: Array) -> tuple[Run, Array]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from alx import _models
-from alx._trees import PyTree, nodes
+from alx._arrays import PyTree, nodes
 from alx.projection.layer import project
 from alx.projection.problem import Mask, movable_of_kind
 from alx.projection.transformations import Definition, ProjectionState, projected

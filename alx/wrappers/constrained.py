@@ -13,10 +13,9 @@ from flax import struct
 from jax import Array
 from optax import contrib
 
-from alx import _replicas, _trees, _wrappers
-from alx._numerics import plus
+from alx import _arrays, _replicas, _wrappers
+from alx._arrays import PyTree, all_finite, edit_nodes, nodes, paths, plus, select
 from alx._replicas import AxisName
-from alx._trees import PyTree, all_finite, edit_nodes, nodes, paths, select
 from alx._wrappers import LINE_SEARCHES, ConstrainedState
 from alx.multipliers.gradients import differentiate
 from alx.multipliers.penalty import penalty as penalty_of
@@ -97,7 +96,7 @@ def constrained(
         )
 
     def init(params: PyTree) -> ConstrainedState:
-        first = [replace(_trees.copy(dual), is_wrapped=True) for dual in given]
+        first = [replace(_arrays.copy(dual), is_wrapped=True) for dual in given]
         inner_state = inner.init(params)
         _wrappers.refuse_private(inner_state, "constrained")
         if nodes(inner_state, LINE_SEARCHES):
@@ -178,7 +177,7 @@ def _step(
 
 def _trainable(leaf: Array, gradient: Array) -> Array:
     """An integer that came with a float gradient is a parameter. Other integers are constants."""
-    return jnp.asarray(leaf, float) if _trees.is_inexact(gradient) and not _trees.is_inexact(leaf) else leaf
+    return jnp.asarray(leaf, float) if _arrays.is_inexact(gradient) and not _arrays.is_inexact(leaf) else leaf
 
 
 def _without_false_plateau(state: optax.OptState, duals: PyTree) -> optax.OptState:
@@ -205,10 +204,10 @@ def _plus_penalty(gradient: PyTree, penalty_gradient: PyTree, weight: Array | fl
     """
 
     def add(gradient: Array, other: Array) -> Array:
-        other = other.conj() if _trees.is_inexact(other) else jnp.zeros(other.shape)
+        other = other.conj() if _arrays.is_inexact(other) else jnp.zeros(other.shape)
         if jnp.result_type(gradient) == jax.dtypes.float0:
             return other
-        gradient = jnp.asarray(gradient, None if _trees.is_inexact(gradient) else float)
+        gradient = jnp.asarray(gradient, None if _arrays.is_inexact(gradient) else float)
         return jnp.asarray(weight, gradient.dtype) * gradient + other.astype(gradient.dtype)
 
     return jax.tree.map(add, gradient, penalty_gradient)

@@ -18,8 +18,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from alx._numerics import plus, ratio
-from alx._trees import PyTree, select
+from alx._arrays import PyTree, plus, ratio, select
 from alx.measurement.measurement import Measurement, checked, weights_of
 from alx.methods.protocol import Feedback, Method
 from alx.multipliers import indexed

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from alx._trees import all_finite
+from alx._arrays import all_finite
 
 
 @pytest.mark.parametrize("size", [(), (99,)])

@@ -1,4 +1,4 @@
-"""Pytree helpers that Optax does not have."""
+"""Helpers that JAX and Optax do not have: for pytrees, and for arithmetic that stays finite."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -16,14 +16,9 @@ def is_inexact(leaf: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
 
 
-def float_leaves(tree: PyTree) -> list[Array]:
-    """The real and complex leaves, as arrays."""
-    return [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
-
-
 def all_finite(tree: PyTree) -> Array:
     """Whether every number x is finite, so that x − x is 0. On a CPU a norm is much faster than `all` of flags."""
-    return optax.tree.norm([jnp.abs(x - x).astype(float) for x in float_leaves(tree)]) == 0
+    return optax.tree.norm([jnp.abs(x - x).astype(float) for x in jax.tree.leaves(tree) if is_inexact(x)]) == 0
 
 
 def select(condition: Array, new: T, old: T) -> T:
@@ -61,3 +56,31 @@ def name_of(path: Sequence[Any]) -> str:
 def paths(tree: PyTree) -> list[tuple[str, tuple[int, ...]]]:
     """The name and shape of each leaf. Unlike a tree's structure, these do not depend on its static fields."""
     return [(name_of(path), jnp.shape(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)]
+
+
+def plus(count: Array, more: Array | int) -> Array:
+    """count + more, which stops at the integer type's greatest value and does not wrap around."""
+    return count + jnp.minimum(jnp.asarray(more, count.dtype), jnp.iinfo(count.dtype).max - count)
+
+
+def greatest(x: Array, among: Array) -> Array:
+    """A mask that marks the greatest element of `x` among those that `among` marks.
+
+    `x == x.max()` could mark none, because XLA may compute `x` twice and round the two differently.
+    """
+    return among & (jnp.arange(x.size).reshape(x.shape) == jnp.argmax(jnp.where(among, x, -jnp.inf)))
+
+
+def ratio(numerator: Array | float, denominator: Array) -> Array:
+    """The quotient, or 0 where the denominator is 0."""
+    return jnp.where(denominator == 0, 0, numerator / jnp.where(denominator == 0, 1, denominator))
+
+
+def toward(mean: Array | float, sample: Array | float, rate: Array | float) -> Array:
+    """One step of an exponential moving average. In this form the average of a constant is exactly that constant."""
+    return jnp.asarray(mean + rate * (sample - mean))
+
+
+def running_rms(rms: Array, sample: Array, rate: Array) -> Array:
+    """One step of an exponential moving root mean square, computed without the squares, which could overflow."""
+    return jnp.hypot(jnp.sqrt(1 - rate) * rms, jnp.sqrt(rate) * sample)

@@ -7,6 +7,8 @@ References:
 
 import dataclasses
 import functools
+import gc
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -62,13 +64,22 @@ class StatusTable(NamedTuple):
 class Definition:
     """What a projection was built with. Its state carries this, so that `finish` can keep the constraints."""
 
-    equality: ConstraintFn | None
-    inequality: ConstraintFn | None
+    equality: ConstraintFn | None = dataclasses.field(compare=False)
+    inequality: ConstraintFn | None = dataclasses.field(compare=False)
+    identities: tuple[Any, ...]  # What the two functions are compared by.
     structure: Any  # That of the parameters.
     movable: tuple[bool, ...]  # For each of their leaves.
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()  # A lambda cannot be pickled, so a pickled state has None in place of this.
+
+
+def _identity(function: ConstraintFn | None) -> Any:
+    """A function's code and the objects that it holds, so that a lambda that is made twice counts as one."""
+    if not inspect.isfunction(function):
+        return id(function)
+    held = gc.get_referents(*function.__closure__ or (), function.__defaults__)
+    return function.__code__, *map(id, [*held, function.__kwdefaults__, function.__globals__])
 
 
 class ProjectionState(struct.PyTreeNode):
@@ -189,8 +200,9 @@ def _transformation(
     _checks.require(operator.index(max_iterations) > 0, "max_iterations", max_iterations, "above 0")
 
     def definition(params: PyTree) -> Definition:
+        identities = _identity(equality), _identity(inequality)
         movable = tuple(movable_of_kind(mask, params, jnp.number))
-        return Definition(equality, inequality, jax.tree.structure(params), movable)
+        return Definition(equality, inequality, identities, jax.tree.structure(params), movable)
 
     def init(params: PyTree) -> ProjectionState:
         inner_state = inner.init(params)

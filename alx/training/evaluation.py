@@ -4,6 +4,7 @@
 later calls whose `terms` has the same `fingerprint`. The host loops over the batches and does the rest.
 """
 
+import copy
 import functools
 import statistics
 from collections.abc import Callable, Iterable
@@ -51,6 +52,7 @@ class Problem:
     def __init__(self, params: PyTree, terms: Any, duals: PyTree, confidence: Any, mask: Any, batches: Any) -> None:
         trainable, model_state, merge = _models.split(params)
         self.merge, self.arrays, self.passes = merge, jax.device_put((trainable, model_state)), 0
+        self.shift = np.zeros(())  # It is added to every excess.
         movable = zip(jax.tree.leaves(self.arrays[0]), movable_of_kind(mask, trainable, jnp.floating), strict=True)
         self.free = {i: leaf for i, (leaf, may_move) in enumerate(movable) if may_move}
         if not sum(leaf.size for leaf in self.free.values()):
@@ -77,6 +79,13 @@ class Problem:
     def params(self, x: np.ndarray) -> PyTree:
         return _model(self.merge, self.arrays, self._leaves(x))
 
+    def part(self, count: int, x: np.ndarray, excess: np.ndarray) -> "Problem":
+        """The problem on the first `count` batches, shifted so that it has this `excess` at `x`."""
+        part = copy.copy(self)
+        part.batches, part.rows = self.batches[:count], self.rows[:count]
+        part.shift = np.nan_to_num(excess - part.at(x).excess, posinf=0, neginf=0)
+        return part
+
     def at(self, x: np.ndarray) -> Point:
         """One pass over the data. With a confidence, the excess is that of the ends of the intervals."""
         self.passes, free = self.passes + 1, self._leaves(x)
@@ -93,7 +102,7 @@ class Problem:
         value, _, low, high = np.hstack([np.reshape(estimate, (4, -1)) for estimate in estimates])
         excess = np.where(np.isfinite(low + high + (loss or 0)), [self.floor - low, high - self.ceiling], np.inf)
         is_absent = np.isnan(value) & (low < high)
-        excess = np.where(np.isfinite([self.floor, self.ceiling]) & ~is_absent, excess, -np.inf)
+        excess = np.where(np.isfinite([self.floor, self.ceiling]) & ~is_absent, excess + self.shift, -np.inf)
         total, weight, rows, _ = np.sum(sums, 0, float)
         weight, resolution = np.where(weight == 0, np.inf, weight), np.where(rows > 0, 1 / rows, 0)
         return Point(x, loss, values, excess, total / weight, weight, sums[0][3], resolution)

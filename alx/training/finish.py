@@ -42,7 +42,7 @@ NEGLIGIBLE, AFFORDABLE = 0.001, 0.01  # Shares of a loss: one not worth more ite
 RANDOM_POINTS, RANDOM_RANGE = 300, 100  # The random search's points, and its longest step in units of the scales.
 HISTORY = 2**22  # L-BFGS keeps as many steps as have this many entries, and at least two.
 MILP = {"mip_rel_gap": 0.2, "time_limit": 10}  # A plan may change a fifth more rows than the best one.
-HALVINGS = 10  # Of the range in which a conflicting constraint's best value lies.
+GENTLE = 30  # A conflicting constraint counts this many times less than the others, to find what it can reach.
 SEPARATE = 8  # The elements of a smooth constraint are told apart in a conflict, if there are no more than this.
 
 
@@ -53,6 +53,7 @@ def finish(
     confidence: float | None = None,
     *,
     batches: Iterable[PyTree] | None = None,
+    search_batches: int | None = None,
     mask: Any = None,
     tolerance: Any = None,
     progress: bool | Callable[[str], Any] = True,
@@ -76,6 +77,8 @@ def finish(
             parameter may move.
         batches: The data, in pieces. `terms(params, batch)` is then called on each, and the results are pooled: the
             loss and any plain value as means over rows. One batch at a time goes to the device.
+        search_batches: Search on only this many of the batches, and use a few passes over all of them to correct
+            and judge the result. It is much faster if there are many, and leaves no margin for rounding.
         mask: Which leaves may move, as in `optax.masked`.
         tolerance: As in `report`. By default an inequality is brought strictly inside.
         progress: Whether to write a line to stderr at each stage, or a function to give the line to.
@@ -96,6 +99,7 @@ def finish(
         raise TypeError("finish was given traced values. Call it outside jit; inside, use alx.project.")
     if not callable(terms):
         raise TypeError(f"terms must be a function of params, but got a {type(terms).__name__}.")
+    _checks.require(search_batches is None or search_batches >= 1, "search_batches", search_batches, "at least 1")
     kept = Projections.of(duals, terms, params, mask)
     duals = wrappers[0][1].duals if len(wrappers) == 1 else duals
     problem = Problem(params, kept if kept.definitions else terms, duals, confidence, mask, batches)
@@ -111,11 +115,15 @@ def finish(
         search = _search(problem, problem.at(problem.flat(problem.free)), tolerance)
         problem.check_means(origin := search.origin)
         show(origin)
-        nearest = _solve(search, show)
-        nearest, formats = (nearest, ()) if kept.definitions else _with_margin(search, nearest)
+        if search_batches is not None and search_batches < len(problem.batches):
+            nearest, last = _solve_on_part(search, search_batches, show)
+        else:
+            nearest = _solve(last := _equilibrated(search), show)
+        has_margin = last.problem is problem and not kept.definitions
+        nearest, formats = _with_margin(last, nearest) if has_margin else (nearest, ())
         reached = search.violation(nearest) == 0
         show(nearest)
-        conflicts = [] if reached or confidence else _conflicts(search)
+        conflicts = [] if reached or confidence else _conflicts(last)
     point = nearest if reached else origin
     model = params if point is origin else problem.params(point.x)
     model = kept.nearest(model) if reached else model
@@ -288,8 +296,7 @@ def _search(problem: Problem, origin: Point, tolerance: Any) -> Search:
     resolution = origin.resolution.max(1)  # The move that changes a rate by a given amount grows as √rows.
     unit *= np.sqrt(np.where(resolution > 0, resolution / resolution.max(), 1))
     scales = np.full_like(origin.x, FIRST_SCALE * (np.sqrt(np.mean(origin.x**2)) or 1))
-    search = Search(problem, origin._replace(excess=origin.excess - allowed), scales, unit, allowed)
-    return _equilibrated(search) if origin.loss is not None and search.violation(search.origin) > 0 else search
+    return Search(problem, origin._replace(excess=origin.excess - allowed), scales, unit, allowed)
 
 
 def _equilibrated(search: Search) -> Search:
@@ -299,6 +306,8 @@ def _equilibrated(search: Search) -> Search:
     the imbalance, in the logarithm.
     """
     problem, origin, scales = search.problem, search.origin, search.scales
+    if origin.loss is None or search.violation(origin) == 0:
+        return search
     random, slope = np.random.default_rng(0), problem.gradient(origin, 1, 0)
     for probes in PROBES:
         moved = (origin.x + scales * random.choice(np.array([-1, 1], "i1"), scales.size) for _ in range(probes))
@@ -331,6 +340,26 @@ def _solve(search: Search, show: Callable[[Point], None]) -> Point:
             noise = length * search.scales * random.standard_normal(origin.x.size, origin.x.dtype)
             point = search.best(point, search.at(origin.x + random.power(4) * (point.x - origin.x) + noise))
     return search.restore(point)
+
+
+def _solve_on_part(search: Search, count: int, show: Callable[[Point], None]) -> tuple[Point, Search]:
+    """`_solve` on the first `count` batches, again until all the batches are inside. Also the last of those searches.
+
+    The part's excess is shifted to agree with that of the whole, so only its changes count, and not its sampling error.
+    A move partly fits that part alone, so each search aims further inside by what the last one left.
+    """
+    point, local, aim = search.origin, search, np.zeros(())
+    for _ in range(PATIENCE):
+        if not 0 < search.violation(point) < np.inf:
+            break
+        local = replace(search, problem=search.problem.part(count, point.x, point.excess + search.tolerance + aim))
+        local = _equilibrated(replace(local, origin=local.at(point.x)))
+        found = _solve(local, show)
+        point = search.at(found.x)
+        if local.violation(found) > 0:
+            break
+        aim = np.minimum(aim + point.excess.clip(0), search.problem.room / 4 + search.tolerance / 2)
+    return point, local
 
 
 def _minimize(search: Search, guess: float, negligible: float) -> tuple[Point, float]:
@@ -376,19 +405,19 @@ def _conflicts(search: Search) -> list[dict[str, float]]:
         else:
             bounds[name] = own
 
-    def attempt(names: list[str], start: Point = search.origin, relaxed: Any = 0.0) -> Point | None:
-        is_kept = sum(bounds[name] for name in names)
-        partial = replace(search, tolerance=np.where(is_kept, search.tolerance + relaxed, np.inf))
+    def only(names: list[str]) -> Search:
+        return replace(search, tolerance=np.where(sum(bounds[name] for name in names), search.tolerance, np.inf))
+
+    def attempt(names: list[str], start: Point = search.origin) -> Point | None:
+        partial = only(names)
         point = partial.restore(partial.at(start.x))
         return search.at(point.x) if partial.violation(point) == 0 else None
 
     def reach(name: str, others: list[str], point: Point) -> float:
-        """Bisect on how far the bound must be moved."""
-        low, own = 0.0, bounds[name]
-        for _ in range(HALVINGS):
-            middle = (low + point.excess[:, own].max()) / 2
-            nearer = attempt([name, *others], point, middle * own)
-            low, point = (middle, point) if nearer is None else (low, nearer)
+        """Pull towards the bound, gently beside the others, and then restore those."""
+        own = bounds[name]
+        gentle = replace(only([name, *others]), unit=np.where(own, GENTLE, 1) * search.unit)
+        point = attempt(others, gentle.restore(gentle.at(point.x))) or point
         excess = np.where(own, point.excess + search.tolerance, -np.inf)
         side, i = np.unravel_index(excess.argmax(), excess.shape)
         return float(problem.ceiling[i] + excess[1, i] if side else problem.floor[i] - excess[0, i])

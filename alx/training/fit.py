@@ -24,7 +24,7 @@ from alx import _arrays, _models, _wrappers
 from alx._arrays import PyTree, edit_nodes, is_inexact, nodes
 from alx._wrappers import ConstrainedState
 from alx.diagnostics.reporting import Report, aligned, report
-from alx.diagnostics.rule import alpha_of, named_states
+from alx.diagnostics.rule import alpha_of, named_states, tolerance_of
 from alx.diagnostics.tracking import metrics
 from alx.methods.auto import Auto, auto
 from alx.multipliers.gradients import checked_result, pooled_loss, value_and_grad
@@ -33,7 +33,8 @@ from alx.training.evaluation import fingerprint
 from alx.training.finish import finish
 from alx.wrappers.constrained import constrained
 
-SAMPLES = 32  # The batches on which a model is finished and judged, when they are drawn at random.
+SEARCHED, JUDGED = 32, 1000  # Of batches that are drawn at random: those that finish searches on, and the most judged.
+ERRORS = 3  # An equality on such batches holds if it is within this many standard errors.
 MEMORY = 2**30  # The bytes of temporaries that one evaluation of a trained model may take.
 ENTRIES, LONGEST_INTERVAL = 300, 10  # The history has about this many entries, and at least one in so many steps.
 SHORT, LONG = 10, 100  # The entries that a chunk makes. It is long for light steps, so that the host's time is hidden.
@@ -142,7 +143,7 @@ def fit(
         optimizer: An Optax optimizer. It may be `projected`, or L-BFGS.
         steps: The number of steps of the optimizer.
         data: A pytree of arrays or pandas columns with a common first axis, or a function `data(params, key, step)`
-            that returns a batch and can be compiled. With a function, 32 more batches finish and judge the model.
+            that returns a batch and can be compiled. With a function, up to 1,000 more batches judge the model.
         batch_size: The rows in each shuffled minibatch. By default every step uses all of them.
         key: The random key, or an integer seed, for shuffling, `data` and `terms`. By default 0.
         tries: Train up to three times, and keep the feasible model with the least training loss. The second try uses
@@ -402,7 +403,8 @@ def _finish(job: Job, result: Fit, arrays: PyTree, key: Array, confidence: float
     if not result.stopped and jax.tree.leaves(result.duals):
         try:
             pieces = [(key, np.array(i), rows) for i, rows in enumerate(_pieces(job, arrays))]
-            model, verdict = finish(result.params, job, state, confidence, batches=pieces, progress=False)
+            options = _for_samples(result.duals, len(pieces)) if arrays is None and pieces[1:] else {}
+            model, verdict = finish(result.params, job, state, confidence, batches=pieces, progress=False, **options)
             return replace(result, params=model, report=verdict, loss=cast(Any, verdict.restoration).loss_after)
         except KeyboardInterrupt:
             return _finish(job, replace(result, stopped="interrupted"), arrays, key, confidence)
@@ -421,10 +423,24 @@ def _pieces(job: Job, arrays: PyTree) -> list[PyTree]:
     """The arrays in pieces that fit in `MEMORY`, or None for each sample. Rows like a drawn batch are not cut."""
     size = job.batch_size * max(1, MEMORY // _STEP_BYTES.get(job, MEMORY))
     if arrays is None:
-        return [None] * (SAMPLES if job.draw or "key" in inspect.signature(job.terms).parameters else 1)
+        is_random = job.draw or "key" in inspect.signature(job.terms).parameters
+        return [None] * (min(max(job.steps, SEARCHED), JUDGED) if is_random else 1)
     if job.draw or (rows := len(jax.tree.leaves(arrays)[0])) <= size:
         return [arrays]
     return [jax.tree.map(operator.itemgetter(slice(i, i + size)), arrays) for i in range(0, rows, size)]
+
+
+def _for_samples(duals: PyTree, count: int) -> dict[str, Any]:
+    """The options of `finish` on `count` random batches. To hold an equality more closely would only fit their noise.
+
+    The roughness of the values in training is about twice the standard deviation of one batch's value.
+    """
+    tolerance = {
+        name: max(ERRORS * float(state.history.roughness.max()) / (2 * count**0.5), float(tolerance_of(state).min()))
+        for name, state in named_states(duals).items()
+        if isinstance(state, DualState) and state.kind == "equal_to"
+    }
+    return {"search_batches": SEARCHED, "tolerance": tolerance}
 
 
 def _why_stopped(result: Fit, arrays: PyTree) -> str:

@@ -128,6 +128,7 @@ def test_format_2_opens_with_every_number_that_is_still_kept():
         if name != "auto":
             close((new["memory"], new["method"]), (rows["memory"], shared["method"]), 0)
     del saved["opt_state"]["0"]["kinked"], saved["opt_state"]["0"]["force"]
+    saved["opt_state"]["0"] |= {"room": 0.0, "is_defined": True}
     close((restored["best"], restored["opt_state"]["0"]), (saved["best"], saved["opt_state"]["0"]), 0)
 
 

@@ -150,6 +150,13 @@ def test_on_a_sphere_inside_a_partition_it_ends_at_the_least_loss_and_heeds_its_
     assert params["frozen"].tolist() == start["frozen"].tolist() and params["other"].tolist() == [3, 4]
 
 
+def test_projections_built_alike_have_states_of_one_type():
+    def state(radius):
+        return jax.tree.structure(alx.projected(optax.sgd(0.1), lambda w: w @ w - radius).init(jnp.ones(2)))
+
+    assert state(1.0) == state(1.0) != state(2.0)
+
+
 @pytest.mark.parametrize("change", ["arguments", "function", "pickle"])
 def test_a_projection_whose_state_lacks_its_present_constraint_is_refused(change):
     def built(constraint):
@@ -163,6 +170,19 @@ def test_a_projection_whose_state_lacks_its_present_constraint_is_refused(change
     }[change]()
     with pytest.raises(ValueError, match="constraint of projected.*alx.project"):
         finish(w, lambda w: w[0], alx.ConstrainedState(alx.at_most(0.5), 0, state))
+
+
+def test_a_search_on_a_few_batches_is_corrected_by_the_others():
+    """The first two batches alone would put the bound at w = 1/3. On all of them it is at 1/2."""
+    batches, calls = [np.full(1, slope) for slope in [3.0, 3.0] + [2.0] * 36 + [1.0, 1.0]], []
+
+    def terms(w, slope):
+        jax.debug.callback(lambda: calls.append(None))
+        return (w - 2) ** 2, jnp.mean(w * slope)
+
+    w, report = finish(0.55, terms, alx.at_most(1.0), batches=batches, search_batches=2)
+    assert report.feasible and 0.48 < w <= 0.5 and len(calls) < 20 * len(batches)
+    close(report.constraints["constraint"].value, 2 * w, 1e-6)
 
 
 def test_conflicting_bounds_are_named_with_what_each_can_reach():

@@ -135,6 +135,22 @@ def test_a_function_draws_from_the_present_model_in_training_and_in_finishing():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("make", [alx.at_most, alx.equal_to])
+def test_finishing_does_not_fit_the_noise_of_drawn_batches(make):
+    """One batch's value has a deviation of 0.3, so the mean of 32 is off by 0.05, and that of 1,000 by 0.01."""
+
+    def terms(w, noise):
+        return jnp.sum((w - 3) ** 2), w + noise
+
+    def draw(w, key, step):
+        return 0.3 * jax.random.normal(key, w.shape)
+
+    adam = optax.adam(optax.cosine_decay_schedule(0.05, 2000))
+    result = alx.fit(terms, jnp.zeros(8), make(1.0, shape=8), adam, 2000, draw, progress=False)
+    assert result.report.feasible and abs(result.params - 1).max() < 0.06
+
+
+@pytest.mark.slow
 def test_lbfgs_solves_an_exact_problem():
     result = alx.fit(regression, jnp.zeros(3), alx.at_most(1.0), optax.lbfgs(), 100, (X, Y))
     close(result.params, ridge(1.0), 2e-3)

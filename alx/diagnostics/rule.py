@@ -13,7 +13,7 @@ from alx import _checks
 from alx._arrays import PyTree, name_of, nodes
 from alx._wrappers import ConstrainedState
 from alx.measurement.measurement import checked, weights_of
-from alx.multipliers.indexed import in_range, mean_over_repeats
+from alx.multipliers.indexed import in_state_shape
 from alx.multipliers.state import DualState
 from alx.projection.transformations import ProjectionState
 
@@ -71,13 +71,8 @@ def _default_tolerance(kind: str, bound: Array, reach: Array) -> Array:
 def values_of(name: str, state: DualState, given: PyTree) -> tuple[Array, Array]:
     """The values that `given` has for each element of the state, and which elements it measures."""
     measured = checked(name, given, state.shape)
-    if measured.index is None:
-        return measured.value, weights_of(measured) > 0
-    rows = mean_over_repeats(measured, in_range(measured, state.shape[0]), state.shape[0])
-    value, weight = (
-        jnp.zeros(state.shape, x.dtype).at[rows.index].set(x, mode="drop") for x in (rows.value, rows.weight)
-    )
-    return value, weight > 0
+    measured = measured if measured.index is None else in_state_shape(measured, state.shape)
+    return measured.value, weights_of(measured) > 0
 
 
 def sides_of(state: DualState) -> int:

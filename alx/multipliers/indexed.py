@@ -5,6 +5,7 @@ can see that every read of the array comes before the write, and otherwise it co
 `once_taken` and `on_every_row_if` are written so that it can.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -44,6 +45,15 @@ def mean_over_repeats(measured: Measurement, usable: Array, rows: int) -> Measur
     # Without weights, a row that is repeated still counts as one observation.
     weight = jnp.minimum(pooled, 1) if measured.weight is None else pooled
     return Measurement(value, surrogate, weight, jnp.where(is_last, index, rows))
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def in_state_shape(measured: Measurement, shape: tuple[int, ...]) -> Measurement:
+    """Indexed rows as an entry for each element of the state. Rows that were not measured have a weight of 0."""
+    rows = mean_over_repeats(measured, in_range(measured, shape[0]), shape[0])
+    return jax.tree.map(
+        lambda x: jnp.zeros(shape, x.dtype).at[rows.index].set(x, mode="drop"), rows.replace(index=None)
+    )
 
 
 def _segmented_cumsum(x: Array, index: Array) -> Array:

@@ -1,12 +1,13 @@
 """Helpers that JAX and Optax do not have: for pytrees, and for arithmetic that stays finite."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
 T = TypeVar("T")
 PyTree = Any
@@ -36,6 +37,25 @@ def mapped(function: Callable[..., T], over: Array) -> Callable[..., T]:
     for _ in over.shape:
         function = jax.vmap(function)
     return function
+
+
+def map_alike(function: Callable[..., T], calls: list[Any]) -> list[T]:
+    """`function(*call)` for each call. Calls of one structure and shape run in one loop, which is compiled once."""
+    groups: dict[Any, list[int]] = {}
+    for i, call in enumerate(calls):
+        groups.setdefault((jax.tree.structure(call), *map(jnp.shape, jax.tree.leaves(call))), []).append(i)
+    results: dict[int, T] = {}
+    for members in groups.values():
+        alike = [calls[i] for i in members]
+        results |= zip(members, _map_stacked(function, alike) if alike[1:] else [function(*alike[0])], strict=True)
+    return [results[i] for i in range(len(calls))]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _map_stacked(function: Callable[..., T], calls: list[Any]) -> list[T]:
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *calls)
+    leaves, structure = jax.tree.flatten(lax.map(lambda call: function(*call), stacked))
+    return [jax.tree.unflatten(structure, member) for member in zip(*map(jnp.unstack, leaves), strict=True)]
 
 
 def nodes(tree: PyTree, kind: type[T] | tuple[type[T], ...]) -> list[tuple[tuple[Any, ...], T]]:

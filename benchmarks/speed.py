@@ -109,6 +109,14 @@ class Job:
         dual = at_step(alx.at_most(0.05), jnp.int32(steps))
         return Case(step, (self.params, ADAM.init(self.params), dual), self.batch)
 
+    def carrying(self):
+        """The hand-written multiplier beside a state of alx that the step never reads. Only its dispatch is paid."""
+        return self.case(
+            (jnp.zeros(()), alx.at_most(0.05)),
+            lambda duals, values: (duals[0] * (values.mean() - 0.05), values.mean() - 0.05),
+            lambda duals, violation, _: (jnp.maximum(duals[0] + 0.01 * violation, 0), duals[1]),
+        )
+
     def method(self, name):
         return self.with_alx(alx.at_most(0.05, method=getattr(alx.methods, name)()), jnp.mean)
 
@@ -128,7 +136,7 @@ class Job:
 def compare_all(title, job, steps, rounds, methods):
     job.by_hand()  # The first compilation pays for starting the compiler.
     due = is_reading_due(jnp.arange(3000))
-    cases = {"hand-written multiplier": job.by_hand(), "control": job.by_hand()}
+    cases = {"hand-written multiplier": job.by_hand(), "control": job.by_hand(), "unused state": job.carrying()}
     cases |= {name: job.method(name) for name in methods}
     cases["value_and_grad"] = job.in_one_call(int(np.argmin(due)))
     cases["value_and_grad, reading"] = job.in_one_call(0)

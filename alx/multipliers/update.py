@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from alx import _checks, _replicas
-from alx._arrays import PyTree, all_finite, mapped, ratio, select
+from alx._arrays import PyTree, all_finite, map_alike, mapped, ratio, select
 from alx._replicas import AxisName
 from alx.measurement.measurement import Measurement, one_class, weights_of
 from alx.methods.protocol import Feedback, Reading
@@ -102,11 +102,14 @@ def observe_batch(
     entries, structure = pair_up(duals, violations, "violation")
     readings = [reading for _, _, reading in pair_up(duals, readings, "reading")[0]]
     batch = _replicas.total(batch._replace(loss=None), axis_name)._replace(loss=_replicas.mean(batch.loss, axis_name))
-    results = []
+    calls = []
     for (name, dual, given), reading in zip(entries, readings, strict=True):
         observed = None if given is None else for_training(dual, name, given, dual.stored_bound.shape, axis_name)
         examples = max(dual.method.update_examples, fallback_cadence) if update_examples is None else update_examples
-        results.append(_observe(dual, observed, reading, batch, cadence_of(examples, world_size, axis_name), use_batch))
+        calls.append((dual, observed, reading, batch, cadence_of(examples, world_size, axis_name), use_batch))
+    # `map_alike` stacks the states, which would copy every row of one that is indexed.
+    is_indexed = any(isinstance(given, Measurement) and given.index is not None for _, _, given in entries)
+    results = [_observe(*call) for call in calls] if is_indexed else map_alike(_observe, calls)
     return structure.unflatten(new for new, _ in results), structure.unflatten(updated for _, updated in results)
 
 

@@ -36,20 +36,20 @@ FIRST_GUESS = 3e-6  # With no loss either, λ·|v| starts at about this. Its cei
 LONGEST_APPROACH = 850  # A network needs time to learn its task before a bound such as sparsity is enforced.
 APPROACH_PACE = 0.25  # The approach also advances by this share of each rise in v, so it is short if v is noisy.
 APPROACH_GAIN = 0.28  # The factor on the gain while v keeps up with the reference.
-STREAK = 6  # A loss has stopped falling if it has not for this many updates in a row. Noise does so 1 time in 5,040.
+STREAK = 6  # The loss has stopped falling if this many losses come in rising order. Noise does so 1 time in 720.
 AUTOMATIC = -1.0  # Stands for approach_steps=None, so that all settings give the same pytree.
 
 
 class Row(NamedTuple):
-    """What `auto` keeps for each multiplier. The symbols are those of `auto`'s docstring."""
+    """What `auto` keeps for each multiplier, which is called a row here. Its docstring defines the symbols."""
 
     first_violation: Array  # Where the reference starts, or 0 for a row with no approach.
     last_violation: Array  # v′, the violation at the row's last update.
-    violation_rms: Array  # V.
-    normaliser: Array  # S.
-    mean_error: Array  # The recent mean of z.
+    violation_rms: Array  # V, the RMS of the violation.
+    normaliser: Array  # S, the root of a sum of squared errors, as in AdaGrad.
+    mean_error: Array  # The recent mean of the normalised error z.
     mean_square_error: Array  # The recent mean of z².
-    authority: Array  # R.
+    authority: Array  # R, the most that the proportional term may add to λ.
 
 
 class Shared(NamedTuple):
@@ -57,7 +57,7 @@ class Shared(NamedTuple):
 
     updates: Array  # How many there have been.
     approach_left: Array  # The share of the approach that remains, from 1 to 0.
-    unit: Array  # V̄, the V of the rows that carry the multipliers.
+    unit: Array  # V̄, the violation's scale: the RMS of V over the active rows, weighted by their multipliers.
     gradient_scale: Array  # The gradients' ratio times V̄. Unlike the ratio, it holds whichever rows were read.
     opposition: Array  # o, from 1 if the loss and the constraint pull opposite ways, to −1 if they agree.
     steepest_slope: Array  # The greatest size of the constraint's gradient, or 0 if no gradient has been read.
@@ -90,7 +90,7 @@ class Auto(Method):
     def read(self, shared: Shared, reading: Reading) -> Shared:
         steepest = jnp.maximum(shared.steepest_slope, _clipped(reading.slope, shared.steepest_slope))
         scale = reading.ratio * shared.unit * jnp.minimum(VANISHING * ratio(reading.slope, steepest), 1)
-        # One batch's reading is noisy, so it is averaged with the last. A scale of 0 means that there was no gradient.
+        # One batch's reading is noisy, so it is averaged with the last. It is ignored if a gradient or V̄ is still 0.
         rate = jnp.where(scale > 0, jnp.where(shared.steepest_slope > 0, 1 / 2, 1), 0)
         return shared._replace(
             gradient_scale=shared.gradient_scale ** (1 - rate) * scale**rate,
@@ -122,7 +122,7 @@ class Auto(Method):
         # If v has not moved at all, as under a learning rate of 0, that says nothing about the size of λ.
         stall = jnp.where(v == rows.last_violation, 0, persistence * ratio(abs(v), rows.violation_rms).clip(max=1))
 
-        # Move λ, but not past its ceiling. The ceiling gives way to noise, as cutting its peaks would bias λ.
+        # Move λ, but not past its ceiling. That is raised if the error is noise, as clipping peaks would bias λ down.
         speed = _speed(shared, error, v - rows.last_violation, persistence, stall)
         moved = feedback.clip(multiplier + speed * _integral_step(rows, error, r))
         limit = gain * ceiling(shared, active, _weighted_rms(v, multiplier, active), _rms(stall, active))
@@ -178,7 +178,7 @@ def _with_loss(shared: Shared, loss: Array) -> Shared:
 
 
 def _row_units(rows: Row, unit: Array, bound: Array) -> Array:
-    """Each row's unit, relative to V̄. Only a small bound shows a small unit, as V is small if v starts on its bound."""
+    """Each row's scale over V̄. It is below 1 only if the bound is small, since V is small whenever v starts at 0."""
     least = jnp.where(bound == 0, 1, jnp.minimum(OUTLIER * ratio(abs(bound), unit), 1))
     return jnp.where(unit > 0, jnp.maximum(ratio(rows.violation_rms, unit) / OUTLIER, least), 1)
 
@@ -205,7 +205,7 @@ def _integral_step(rows: Row, error: Array, r: Array) -> Array:
 
 
 def _speed(shared: Shared, error: Array, change: Array, persistence: Array, stall: Array) -> Array:
-    """The factor on that step. On values alone, a v that has stopped shows that the optimizer has caught up."""
+    """The factor on that step. With no readings, a steady v is taken to mean that the optimizer has converged."""
     slowness = ratio(abs(error), abs(error) + INTEGRAL_TIME * abs(change))
     caught_up = jnp.where(shared.steepest_slope > 0, jnp.maximum(shared.opposition, 0) ** 2, slowness)
     is_informed = (shared.steepest_slope > 0) | (shared.loss_deviation > 0)
@@ -217,7 +217,7 @@ def _scale(shared: Shared, active: Array, bound_rms: Array | float = 0.0) -> Arr
     """U: from the gradients if they have been read, or else from the loss, or from a guess if that does not move."""
     secant = ratio(shared.loss_deviation, shared.unit * active.sum(dtype=float))
     by_gradients = jnp.maximum(ratio(shared.gradient_scale, shared.unit), SECANT_FLOOR * secant)
-    # The guess waits, and heeds the bound, so that a v that starts on its bound is not mistaken for one in tiny units.
+    # Guess only once the loss has stopped falling. Divide by at least the bound, as V̄ is tiny if v starts near 0.
     guess = ratio(jnp.where(shared.loss_streak >= STREAK, FIRST_GUESS, 0), jnp.maximum(shared.unit, bound_rms))
     return jnp.where(shared.steepest_slope > 0, by_gradients, jnp.where(secant > 0, secant, guess))
 
@@ -253,7 +253,7 @@ def _rms(x: Array, among: Array) -> Array:
     """The root mean square of the marked elements. They are scaled first, as their squares could overflow."""
     x = jnp.where(among, abs(x), 0)
     largest = x.max()
-    if x.size == 1:
+    if x.size == 1:  # The result is the same, but there is less to compile.
         return largest
     return largest * jnp.sqrt(ratio(jnp.sum(ratio(x, largest) ** 2), among.sum(dtype=x.dtype)))
 

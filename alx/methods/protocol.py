@@ -16,7 +16,7 @@ class Feedback(NamedTuple):
     In `update` every array is a scalar. In `update_all`, those about one multiplier have an entry for each.
 
     Attributes:
-        violation: The window's mean violation.
+        violation: The window's mean violation. With weights, it is scaled by its mean weight over the typical one.
         loss: The window's mean of the finite `loss`es given to `observe`, or 0 if there never was one.
         updates: How many updates this multiplier has had before this one.
         steps: How many observations the state has taken in since that last update.

@@ -11,7 +11,7 @@ from alx import _arrays, _checks, methods
 from alx.methods import Method
 from alx.multipliers.history import History, Summary
 from alx.multipliers.sides import Bound, Kind, checked_bound, checked_multiplier, initial_bounds, scheduled_bounds
-from alx.multipliers.state import DualState, checked_method, initial_memory, signature_of
+from alx.multipliers.state import DualState, checked_method, initial_memory, noting_rounding, signature_of
 from alx.multipliers.window import Clock, Window
 
 Shape = int | Sequence[int] | None
@@ -152,10 +152,7 @@ def _state(
         names=None if names is None else tuple(map(str, np.ravel(names))),
         schedules=schedules,
     )
-    is_rounded = any(getattr(side, "dtype", None) in (jnp.bfloat16, jnp.float16) for side in sides.values())
-    state = _arrays.copy(state)
-    object.__setattr__(state, "is_rounded", is_rounded)
-    return state
+    return noting_rounding(_arrays.copy(state), sides)
 
 
 def _shape(shape: Shape, sides: dict[str, Any]) -> tuple[int, ...]:

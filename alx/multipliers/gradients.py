@@ -37,7 +37,7 @@ def value_and_grad(terms: Callable[..., Any], has_aux: bool = False, axis_name: 
 
     On a few steps it also takes the loss's and each constraint's gradient separately, on the same batch, and gives
     `observe` a comparison of them (see `read_gradients`). That is about 55 times in the first 3,000 steps, and once
-    in 200 after.
+    in 200 after. Each of n states is read √n times less often.
 
     `params` may be a Flax NNX or Equinox model. The gradient is then that of `nnx.value_and_grad` or
     `eqx.filter_value_and_grad`, and NNX objects among the arguments are updated in place, as NNX does.
@@ -226,7 +226,7 @@ def _weighted_sums(p: Array, q: Array) -> list[Array]:
 
 
 def is_reading_due(steps: Array, readers: int = 1) -> Array:
-    """Whether to read the gradients after this many steps.
+    """Whether to read the gradients after this many steps. A reading stays due until a batch measures the constraint.
 
     Each of the `readers` states costs a backward pass of its own, so the gaps are stretched by √readers.
     """
@@ -250,7 +250,8 @@ def _backward_passes(
     states: list[DualState], gradient_of: Callable[[Array], tuple[PyTree, Any]]
 ) -> tuple[PyTree, Any, list[Reading | None]]:
     """`gradient_of` the loss plus the penalty, and a reading for each state that uses them, `taken` if it was due."""
-    reads, weights = [state.method.reads_gradients for state in states], jnp.eye(len(states) + 2).at[-1, 0].set(1)
+    reads = [state.method.reads_gradients for state in states]
+    weights = jnp.eye(len(states) + 2).at[-1, 0].set(1)  # Its rows pick the loss, each pressure, and loss + penalty.
     if not any(reads):
         return *gradient_of(weights[-1]), [None] * len(states)
     due = jnp.array(reads) & is_reading_due(jnp.stack([state.clock.steps for state in states]), sum(reads))

@@ -26,7 +26,7 @@ def rate_of(part: int, count: Count) -> Count:
 
 
 def level_rate(count: Count) -> Count:
-    """The same for `History.level`, which spans six values more than a hundredth of the run, and at most a fifth."""
+    """The weight of a new value in `History.level`. That average spans 6 + count / 100 values, or a fifth if less."""
     return (1 / (6 + count.astype(float) / 100)).clip(min=rate_of(FIFTH, count))
 
 
@@ -57,9 +57,9 @@ class History(NamedTuple):
     def empty(cls, shape: tuple[int, ...]) -> "History":
         return cls._make(jnp.zeros(shape) for _ in cls._fields)
 
-    def add(self, value: Array, share: Array, multiplier: Array, count: Array) -> "History":
-        """Record a value whose weight is `share` times the typical one, after `count` earlier ones."""
-        slow, fast = (jnp.minimum(share * rate, 1) for rate in (rate_of(FIFTH, count), level_rate(count)))
+    def add(self, value: Array, relative_weight: Array, multiplier: Array, count: Array) -> "History":
+        """Record a value whose weight is `relative_weight` times the typical one, after `count` earlier values."""
+        slow, fast = (jnp.minimum(relative_weight * rate, 1) for rate in (rate_of(FIFTH, count), level_rate(count)))
         change, deviation = (jnp.where(count > 0, value - x, 0) for x in (self.latest, self.level))
         level, mean, tenth = toward(self.level, value, fast), toward(self.mean, value, slow), rate_of(TENTH, count)
         roughness = toward(self.roughness, jnp.where(change == 0, 0, abs(change - self.change)), tenth)

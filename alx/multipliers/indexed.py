@@ -110,11 +110,12 @@ def on_every_row_if(condition: Array, change: Callable[[DualState], DualState], 
     """Apply `change` to all the rows if `condition` holds.
 
     This is a loop over blocks of rows, which runs zero times otherwise. `lax.cond` would copy the state at every step.
+    The last block overlaps the one before, so `change` must leave alone a row that it has already changed.
     """
     block = min(state.shape[0], BLOCK)
 
     def change_block(i: Array, state: DualState) -> DualState:
-        index = i * block + jnp.arange(block, dtype=i.dtype)
+        index = jnp.minimum(i * block, state.shape[0] - block) + jnp.arange(block, dtype=i.dtype)
         return put_rows(state, index, change(take_rows(state, index)))
 
     return lax.fori_loop(0, jnp.where(condition, -(-state.shape[0] // block), 0), change_block, state)

@@ -60,8 +60,8 @@ def penalty(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = No
 def pressure(state: PyTree, constraint_value: PyTree, *, axis_name: AxisName = None) -> Any:
     """Each state's weighted violation, whose gradient goes to `read_gradients`. The arguments are those of `penalty`.
 
-    For one constraint it is the violation v. For an array it is Σ d·v, where the weights d are λ, scaled to an RMS
-    of 1. While λ is 0, d follows the violations of the broken elements, or else marks the element nearest its bound.
+    It is Σ d·v, where the weights d are λ, scaled to an RMS of 1. So for one inequality it is the violation v. While λ
+    is 0, d follows the violations of the broken elements, or else marks the element nearest its bound.
 
     Example:
         >>> float(jax.grad(lambda g: alx.pressure(alx.at_least(1.0), g))(3.0))
@@ -93,7 +93,7 @@ def for_training(state: DualState, name: str, given: Any, shape: tuple[int, ...]
     if state.method.needs_features and getattr(given, "features", None) is None:
         raise TypeError(f"{name} has no features for its network. Pass alx.Measurement(values, features=...).")
     measured = over_replicas(checked(name, given, shape, samples=True), axis_name)
-    # A rate that loses its statistics before it is pooled must be refused if it is pooled later.
+    # A rate's statistics are dropped here. If it has not been pooled, mark it so that pooling it later is refused.
     edited = not measured.pooled_over and (measured.edited or measured.tally is not None)
     return measured.replace(tally=None, standard_error=None, names=None, logit_counts=None, edited=edited)
 
@@ -120,10 +120,10 @@ def _parts(state: DualState, measured: Measurement) -> Parts:
 
     # A batch with more data behind it counts for more, by the same factor as it does in `Window.mean`.
     present = weight > 0
-    share = 1.0 if measured.weight is None else weight / state.window.typical_with(jnp.where(present, weight, 1))
+    relative = 1.0 if measured.weight is None else weight / state.window.typical_with(jnp.where(present, weight, 1))
 
     def summed(terms: Array) -> Array:
-        return jnp.where(present, share * terms, 0).sum()
+        return jnp.where(present, relative * terms, 0).sum()
 
     # A method may pool the rows' violations, so the value of an absent row must not reach it.
     multiplier, violation = state.side_multiplier, jnp.where(present, violation, 0)

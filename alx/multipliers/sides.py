@@ -32,8 +32,8 @@ def violation_of(kind: Kind, bound: Array, value: Array) -> Array:
 def value_of(kind: Kind, bound: Array, violation: Array) -> Array:
     """The inverse of `violation_of`. For `between` it uses the nearer side, which has lost the least to rounding."""
     if kind == "between":
-        low, high = violation[..., 0], violation[..., 1]
-        return jnp.where(low > high, bound[..., 0] - low, bound[..., 1] + high)
+        under, over = violation[..., 0], violation[..., 1]
+        return jnp.where(under > over, bound[..., 0] - under, bound[..., 1] + over)
     return bound - violation if kind == "at_least" else bound + violation
 
 
@@ -71,9 +71,11 @@ def named_sides(kind: Kind, bound: Any) -> dict[str, Bound]:
     """The bound that `replace` was given, with each side under the name that errors should call it."""
     if kind != "between":
         return {"bound": bound}
-    if isinstance(bound, tuple | list) and len(bound) == 2 and (type(bound) is tuple or np.ndim(bound[0]) == 0):
+    is_pair = isinstance(bound, tuple | list) and len(bound) == 2
+    if is_pair and (type(bound) is tuple or np.ndim(bound[0]) == 0):
         return {"low": bound[0], "high": bound[1]}
-    if callable(bound) or (array := _checks.numbers("bound", bound)).shape[-1:] != (2,):
+    # A list of two arrays is ambiguous: it may be the lows and the highs, or the ranges of two elements.
+    if is_pair or callable(bound) or (array := _checks.numbers("bound", bound)).shape[-1:] != (2,):
         raise ValueError(f"The bound of between must be a pair, as in replace(bound=(low, high)), but got {bound!r}.")
     return {"low": array[..., 0], "high": array[..., 1]}
 

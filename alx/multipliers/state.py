@@ -88,7 +88,7 @@ class DualState:
 
     @property
     def penalty_coefficient(self) -> Array:
-        """ρ, or 0 for a method that keeps no coefficient for each multiplier."""
+        """ρ for a method that stores one, such as `phr`. It is 0 for the others, and for `auto`, whose ρ varies."""
         return self.method.coefficient(self.memory)
 
     @property
@@ -105,13 +105,14 @@ class DualState:
     ) -> "DualState":
         """A copy with another λ, bound (for `between`, the pair) or method, from which training goes on."""
         state = self if bound is None and method is None else dataclasses.replace(self, is_wrapped=False)
-        if bound is not None:
-            state = with_bound(state, *sides.checked_bound(self.kind, sides.named_sides(self.kind, bound), self.shape))
+        given = {} if bound is None else sides.named_sides(self.kind, bound)
+        if given:
+            state = with_bound(state, *sides.checked_bound(self.kind, given, self.shape))
         if method is not None:
             state = with_method(state, checked_method(method))
         if multiplier is not None:
             state = with_multiplier(state, sides.checked_multiplier("multiplier", self.kind, multiplier, self.shape))
-        return state
+        return noting_rounding(state, given, otherwise=self.is_rounded)
 
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)
@@ -142,6 +143,13 @@ def signature_of(kind: Kind, schedules: Schedules, method: Method) -> dict[str, 
     settings = jax.tree.leaves_with_path(method, is_leaf=lambda leaf: leaf is None)
     unset = [f"no_{_arrays.name_of(path[-1:])}" for path, leaf in settings if leaf is None]
     return {"_".join([kind, *scheduled, type(method).__name__, *unset]): None}
+
+
+def noting_rounding(state: DualState, given: dict[str, Bound], otherwise: bool = False) -> DualState:
+    """Set `is_rounded` by the types in which the bounds were `given`, or to `otherwise` if none was."""
+    is_rounded = any(getattr(bound, "dtype", None) in (jnp.bfloat16, jnp.float16) for bound in given.values())
+    object.__setattr__(state, "is_rounded", is_rounded if given else otherwise)
+    return state
 
 
 def on_schedule(state: DualState) -> DualState:

@@ -136,8 +136,9 @@ def _observe(
         observed, learned = over_samples(state, observed, observed.value)
         state = replace(state, shared_memory=select(use_batch, learned.shared_memory, state.shared_memory))
 
-    # An entry is present if it has a weight, usable if it is also finite, and skipped if it is present but not usable.
+    # A bad cadence or count of examples cannot be refused if it is traced, so the whole batch is skipped instead.
     is_valid = ~jnp.isnan(cadence.high) & (batch.examples.high + batch.examples.low > 0)
+    # An entry is present if it has a weight, usable if it is also finite, and skipped if it is present but not usable.
     present = use_batch & (weights_of(observed) > 0)
     usable = present & is_valid & jnp.isfinite(observed.value)
     if observed.index is not None:
@@ -178,15 +179,15 @@ def _add(
     window = state.window.add(mapped(state.method.admit, violation)(violation), weight)
     added = usable & jnp.isfinite(window.total.high)
     state = replace(state, clock=state.clock.add_skipped(usable & ~added))
-    share = ratio(weight, window.typical_weight)
-    state = _record(state, violation, share, added, skipped, one_class(observed), worst_sample)
+    relative_weight = ratio(weight, window.typical_weight)
+    state = _record(state, violation, relative_weight, added, skipped, one_class(observed), worst_sample)
     return replace(state, window=select(added, window, state.window))
 
 
 def _record(
     state: DualState,
     violation: Array,
-    share: Array,
+    relative_weight: Array,
     added: Array,
     skipped: Array,
     is_one_class: Array,
@@ -199,11 +200,11 @@ def _record(
     """
     kind, bound, clock = state.kind, state.bound, state.clock
     value = value_of(kind, bound, violation if worst_sample is None else worst_sample)
-    share, count, added = (least_side(kind, x) for x in (share, state.window.observations, added))
+    relative_weight, count, added = (least_side(kind, x) for x in (relative_weight, state.window.observations, added))
     excess = excess_over(kind, bound, value)
     if worst_sample is not None:
-        share = jnp.where(excess > 0, count.astype(share.dtype) + 1, share)
-    history = state.history.add(value, share, state.multiplier, count)
+        relative_weight = jnp.where(excess > 0, count.astype(relative_weight.dtype) + 1, relative_weight)
+    history = state.history.add(value, relative_weight, state.multiplier, count)
     recorded = added & jnp.isfinite(excess + history.roughness + history.noise + history.wander)
     level_excess = excess_over(kind, bound, history.level)
     summary = state.summary.add(excess, level_excess, recorded, skipped.any(), is_one_class, clock.steps)

@@ -18,3 +18,11 @@ def test_repeated_rows_are_averaged_as_numpy_averages_them(size):
     _, gradient, dual = step(values, dual)
     close(dual.multiplier, 2 + np.bincount(index, values, 5) / np.maximum(counts, 1))
     close(gradient, 2 / counts[index])
+
+
+def test_a_waiting_row_at_the_end_of_a_large_state_is_updated_once():
+    """Every update fails here, so `skipped` counts the rows that were updated."""
+    dual = alx.at_most(0.0, shape=5000, method=alx.methods.lagrangian(optax.scale(np.nan), update_examples=2))
+    for row in (4999, 0):
+        dual, _ = alx.observe(dual, alx.Measurement([1.0], index=[row]))
+    assert dual.skipped == 2

@@ -65,6 +65,7 @@ def test_another_method_goes_on_from_the_multiplier():
     ("edit", "message"),
     [
         (lambda: alx.between(-0.1, 0.1).replace(bound=0.05), r"pair, as in replace\(bound=\(low, high\)\)"),
+        (lambda: alx.between(0, 1, shape=2).replace(bound=[[0, 1], [2, 3]]), "must be a pair"),
         (lambda: alx.between(-0.1, 0.1).replace(bound=(1, 0)), "low must be at most high"),
         (lambda: alx.at_most(1).replace(bound=[1, 2]), "does not broadcast"),
         (lambda: alx.at_most(1).replace(bound=np.nan), "bound must be finite"),

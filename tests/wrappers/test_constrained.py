@@ -183,9 +183,13 @@ def test_a_schedule_may_be_built_from_a_hyperparameter_at_every_step():
     assert descend(optax.inject_hyperparams(make)(1.0), toward([2.0]), [0.0], 5)[1].inner_state.duals.bound == 1
 
 
-def test_a_bound_that_inject_hyperparams_has_rounded_is_refused():
+@pytest.mark.parametrize(
+    "at_most",
+    [alx.at_most, lambda b: alx.at_most(1.0).replace(bound=b), lambda b: alx.at_most(b).replace(multiplier=1.0)],
+)
+def test_a_bound_that_inject_hyperparams_has_rounded_is_refused(at_most):
     def make(bound):
-        return alx.constrained(optax.sgd(0.1), jnp.sum, alx.at_most(bound))
+        return alx.constrained(optax.sgd(0.1), jnp.sum, at_most(bound))
 
     params = jnp.ones(2, jnp.bfloat16)
     with pytest.raises(TypeError, match="hyperparam_dtype=jnp.float32"):

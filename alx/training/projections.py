@@ -25,7 +25,7 @@ class Projections(NamedTuple):
     def of(cls, opt_state: PyTree, terms: Callable[..., PyTree], model: PyTree, mask: Mask) -> "Projections":
         """Each projection may move only the leaves that both its own mask and `mask` leave free."""
         params, definitions = _models.split(model)[0], []
-        free = jax.tree.structure(params).unflatten(movable_of_kind(mask, params, jnp.floating))
+        free = jax.tree.unflatten(jax.tree.structure(params), movable_of_kind(mask, params, jnp.floating))
         for _, state in nodes(opt_state, ProjectionState):
             if state.definition is None or not state.is_defined:
                 raise ValueError(
@@ -45,7 +45,7 @@ class Projections(NamedTuple):
             params, state, merge = _models.split(model)
             own, options = _arguments(definition, params)
             leaves = dict(jax.tree.leaves_with_path(params) + jax.tree.leaves_with_path(project(own, **options)[0]))
-            model = merge(jax.tree.structure(params).unflatten(leaves.values()), state)
+            model = merge(jax.tree.unflatten(jax.tree.structure(params), leaves.values()), state)
         return model
 
     def states(self, model: PyTree) -> list[optax.OptState]:

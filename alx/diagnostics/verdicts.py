@@ -112,16 +112,13 @@ def quotient(numerator: Numbers, denominator: Numbers) -> np.ndarray:
 
 
 def of_values(name: str, state: DualState, given: PyTree, alpha: float | None) -> Estimate:
-    """The values as exact or, given `alpha`, as a sample. A repeated row has the interval of its last entry."""
+    """The values as exact or, given `alpha`, as a sample. A repeated row has the mean of its entries' ends."""
     value, measured = map(np.asarray, values_of(name, state, given))
     if alpha is None:
         return Estimate.exactly(value).where(measured)
     low, high = interval(given, alpha, name)
     if given.index is not None:
-        rows, ends = np.asarray(given.index), np.full((2, *state.shape), np.nan)
-        present = (np.isfinite(low) | np.isfinite(high)).reshape(*rows.shape, -1).any(-1)
-        ends[:, rows[present]] = low[present], high[present]
-        low, high = ends
+        low, high = (np.asarray(values_of(name, state, given.replace(value=end))[0]) for end in (low, high))
     return Estimate(value, (high - low) / 2, low, high).where(measured)
 
 
@@ -199,7 +196,7 @@ def by_values(state: DualState, estimate: Estimate, measured: Measurement, toler
     doubts = {
         "Its logits all lie from 0 to 1, as probabilities do. Pass the scores before the sigmoid.": is_meaningless,
         "It has no measurement. Use data that covers every row and group.": np.isnan(estimate.value),
-        "The sample is too small for its skew. Give alx.mean the range of the values, with within=.": (
+        "The sample is too small for its skew, or does not vary. Give alx.mean the values' range, with within=.": (
             outside(state, estimate.low, estimate.high) == np.inf
         ),
         "It lies from {low:.5g} to {high:.5g}. A sample cannot show an exact equality: "

@@ -22,7 +22,7 @@ class Measurement(struct.PyTreeNode):
 
     One from `alx.rates` or `alx.mean` also carries its sufficient statistics. Its fields can be changed with
     `replace`, but it can then no longer be pooled over replicas or batches, and a new value has no uncertainty: both
-    are refused. To scale it or pick elements, and keep all that, use `jax.tree.map`.
+    are refused. To scale it or pick elements, and keep all that, use `jax.tree.map`. It does not reorder `names`.
 
     Attributes:
         value: What is held to the bound, and what drives λ.
@@ -43,7 +43,8 @@ class Measurement(struct.PyTreeNode):
         features: Marks the value's first axis as fresh samples, each of which must hold. It is what
             `methods.network` reads: any pytree of arrays with that first axis. Other methods hold the worst sample
             to the bound, and for them `()` will do.
-        logit_counts: For a rate, how many logits were strictly between 0 and 1, and how many were beyond them.
+        logit_count: For a rate, how many logits were strictly between 0 and 1, or ∞ if any was beyond them. Every
+            element repeats it, so that it is kept when elements are picked.
 
     Example:
         >>> dual = alx.at_most(0.0, shape=4, method=alx.methods.lagrangian(optax.sgd(1.0)))
@@ -63,7 +64,7 @@ class Measurement(struct.PyTreeNode):
     predicted: Any = None
     edited: bool = struct.field(pytree_node=False, default=False)
     features: Any = None
-    logit_counts: Any = None
+    logit_count: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", _labels(self.names))
@@ -101,7 +102,8 @@ def weights_of(measured: Measurement) -> Array:
 def with_statistics(measured: Measurement, statistics: Statistics) -> Measurement:
     """A copy whose value, surrogate and weight are those of `statistics`."""
     value, surrogate, weight = evaluate(statistics)
-    return measured.replace(value=value, surrogate=surrogate, weight=weight, tally=statistics)
+    count = jax.tree.map(lambda count: jnp.full_like(value, count.max()), measured.logit_count)
+    return measured.replace(value=value, surrogate=surrogate, weight=weight, tally=statistics, logit_count=count)
 
 
 def fits(statistics: Statistics, shape: tuple[int, ...]) -> bool:
@@ -134,8 +136,8 @@ def one_class(given: object) -> Any:
 
 def from_probabilities(given: object) -> Any:
     """Whether a rate seems to have been given probabilities: several logits between 0 and 1, and none beyond."""
-    counts: Any = getattr(given, "logit_counts", None)
-    return (counts[0] > 1) & (counts[1] == 0) if np.shape(counts) == (2,) else np.False_
+    count: Any = getattr(given, "logit_count", None)
+    return np.False_ if count is None else jnp.any((count > 1) & (count < np.inf))
 
 
 def checked(name: str, given: Any, shape: tuple[int, ...], samples: bool = False) -> Measurement:
@@ -186,8 +188,16 @@ def checked(name: str, given: Any, shape: tuple[int, ...], samples: bool = False
         edited=measured.edited or stale,
         names=measured.names if np.shape(measured.names) == shape else None,
         predicted=counts if np.ndim(counts) == 1 and len(counts) > 1 else None,
-        logit_counts=measured.logit_counts if np.shape(measured.logit_counts) == (2,) else None,
+        logit_count=measured.logit_count,
     )
+
+
+def checked_alone(name: str, given: Measurement, samples: bool = False) -> Measurement:
+    """`checked`, where there is no state to give the shape. An index may then point to any row."""
+    shape = np.shape(given.value)
+    if given.index is not None:
+        shape = (np.iinfo(np.int32).max, *shape[np.ndim(given.index) :])
+    return checked(name, given, shape if given.features is None else shape[1:], samples)
 
 
 def _whole(array: Any) -> Any:

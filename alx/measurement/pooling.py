@@ -6,12 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from alx import _replicas
 from alx._arrays import PyTree, T, name_of, ratio
 from alx._replicas import AxisName
-from alx.measurement.measurement import Measurement, checked, statistics_of, weights_of, with_statistics
+from alx.measurement.measurement import Measurement, checked_alone, statistics_of, weights_of, with_statistics
 from alx.measurement.statistics import merge_moments
 
 Combine = Callable[[Callable[[Measurement], PyTree]], PyTree]  # Applies a function to each part, and joins the results.
@@ -66,10 +65,7 @@ def _poolable(name: str, given: Any) -> Measurement:
             "alx.mean(per_example_values) or alx.Measurement(mean, weight=rows). For a value that is the same in "
             "every batch, use alx.Measurement(value, weight=1). Reduce a sum or a maximum over the batches yourself."
         )
-    shape = np.shape(given.value)
-    if given.index is not None:  # The number of rows in the state is not known here.
-        shape = (np.iinfo(np.int32).max, *shape[np.ndim(given.index) :])
-    measured = checked(name, given, shape if given.features is None else shape[1:], samples=True)
+    measured = checked_alone(name, given, samples=True)
     if measured.edited:
         raise ValueError(
             f"{name} is a rate or gap that was changed with replace, so its batches cannot be pooled. "
@@ -109,7 +105,7 @@ def _pooled(own: Measurement, total: Combine, concatenate: Combine) -> Measureme
         sums = total(lambda m: statistics_of(m).replace(factor=None, moments=None))
         moments = concatenate(lambda m: jax.tree.map(lambda x: x[None], statistics_of(m).moments))
         moments = merge_moments(moments, lambda x: x.sum(0), lambda x: x.max(0), lambda x: x[None])
-        counts = total(lambda m: {"predicted": m.predicted, "logit_counts": m.logit_counts})
+        counts = total(lambda m: {"predicted": m.predicted, "logit_count": m.logit_count})
         return with_statistics(own.replace(**counts), sums.replace(factor=own.tally.factor, moments=moments))
     weight = total(weights_of)
     totals = total(lambda m: jax.tree.map(lambda x: weights_of(m) * x, (m.value, m.surrogate)))

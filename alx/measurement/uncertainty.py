@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from alx import _checks
-from alx.measurement.measurement import Measurement, checked, statistics_of
+from alx.measurement.measurement import Measurement, checked_alone, statistics_of, weights_of
 from alx.measurement.statistics import Moments, agrees, merge
 
 NORMAL_SCORES = np.linspace(-8, 8, 65)  # Out to a chance of 1e-15, at a quarter of a standard deviation.
@@ -44,7 +44,7 @@ def interval(measurement: Measurement, alpha: float, name: str = "measurement") 
         raise TypeError("interval was given traced values. Return the measurement from jit, and call it outside.")
     _checks.setting("alpha", alpha, above=0, below=0.5)
     given = measurement if isinstance(measurement, Measurement) else Measurement(measurement)
-    measured = checked(name, given.replace(index=None), np.shape(given.value))
+    measured = checked_alone(name, given.replace(index=None) if given.tally else given)
     value = np.asarray(measured.value, float)
     if measured.standard_error is not None:
         margin = -special.ndtri(alpha) * np.asarray(measured.standard_error, float)
@@ -55,8 +55,8 @@ def interval(measurement: Measurement, alpha: float, name: str = "measurement") 
         low, high = np.where(np.isfinite(value), _ends(*_moments(measured), float(alpha)), value)
     else:
         raise ValueError(f"{name} does not say how uncertain it is. {_REMEDY}")
-    absent = np.asarray(False if measured.weight is None else measured.weight == 0)
-    return np.where(absent, -np.inf, low), np.where(absent, np.inf, high)
+    absent, shape = np.asarray(weights_of(measured) == 0), np.shape(given.value)
+    return np.where(absent, -np.inf, low).reshape(shape), np.where(absent, np.inf, high).reshape(shape)
 
 
 _REMEDY = (

@@ -95,7 +95,7 @@ def for_training(state: DualState, name: str, given: Any, shape: tuple[int, ...]
     measured = over_replicas(checked(name, given, shape, samples=True), axis_name)
     # A rate's statistics are dropped here. If it has not been pooled, mark it so that pooling it later is refused.
     edited = not measured.pooled_over and (measured.edited or measured.tally is not None)
-    return measured.replace(tally=None, standard_error=None, names=None, logit_counts=None, edited=edited)
+    return measured.replace(tally=None, standard_error=None, names=None, logit_count=None, edited=edited)
 
 
 @jax.jit

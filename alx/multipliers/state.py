@@ -215,4 +215,10 @@ def pair_up(duals: PyTree, values: PyTree, argument: str) -> tuple[list[tuple[st
         expected = structure.unflatten(["..."] * len(states))
         raise ValueError(f"{argument} must have one entry per constraint, as in {expected}, but is {found}.") from error
     names = [f"{argument}[{_arrays.name_of(path)}]" if path else argument for path, _ in states]
-    return list(zip(names, (state for _, state in states), entries, strict=True)), structure
+    paired = list(zip(names, (state for _, state in states), entries, strict=True))
+    for name, state, entry in paired:
+        if state.names and isinstance(entry, Measurement) and np.size(entry.names) == len(state.names):
+            given = np.ravel(entry.names).astype(str)
+            if np.isin(given[given != state.names], state.names).any():
+                raise ValueError(f"{name} has the order {given}, but its state has {state.names}. Use the same names=.")
+    return paired, structure

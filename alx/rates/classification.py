@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, Literal, Unpack
 
 import jax
@@ -134,8 +135,8 @@ def _rate(
     if positive_class not in (None, *range(classes)):
         raise ValueError(f"positive_class must be from 0 to {classes - 1}, or name a label, but is {positive_class!r}.")
     scores, is_finite, predicted = _scores(event, among, positive_class, logits, labels, batch.present)
-    counts = _logit_counts(lax.stop_gradient(logits)[:, 0], batch.present) if logits.shape[1] == 1 else None
-    return means.measured(batch, scores, valid & is_finite, predicted=predicted, logit_counts=counts)
+    count = _logit_count(lax.stop_gradient(logits)[:, 0], batch.present) if logits.shape[1] == 1 else None
+    return means.measured(batch, scores, valid & is_finite, predicted=predicted, logit_count=count)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -176,13 +177,13 @@ def _named_classes(name: str, given: Any, columns: int, positive: Any, present: 
     return labels.codes, labels.names.index(positive) if positive in labels.names else positive
 
 
-def _logit_counts(logits: Array, present: Any) -> Array:
-    """How many logits are strictly between 0 and 1, and how many are beyond. Plain probabilities are refused."""
+def _logit_count(logits: Array, present: Any) -> Array:
+    """How many logits are strictly between 0 and 1, or ∞ if any is beyond. Plain probabilities are refused."""
     regions = (logits > 0) & (logits < 0.5), (logits >= 0.5) & (logits < 1), (logits < 0) | (logits > 1)
     low, high, beyond = ((region & present).sum(dtype=logits.dtype) for region in regions)
     if not _checks.is_traced(beyond) and not beyond and low and high and low + high >= TELLING:
         raise ValueError("logits lie from 0 to 1, as probabilities do. Pass the scores before the sigmoid.")
-    return jnp.stack([low + high, beyond])
+    return jnp.where(beyond > 0, jnp.inf, low + high)
 
 
 def _logits(given: Any) -> Array:
@@ -280,10 +281,8 @@ def _paired(by_group: Statistics, pairs: Array, factor: Array) -> Statistics:
     return paired.replace(factor=paired.factor * signs)
 
 
-def _split(options: Any) -> tuple[Any, Any]:
-    """The options of the rate, and those of `gaps`."""
-    own = {name: options[name] for name in ("ratio", "overall") if name in options}
-    return {name: value for name, value in options.items() if name not in own}, own
+def _gaps_in(rate: Callable, *data: Any, ratio: float | None = None, overall: bool = False, **rest: Any) -> Measurement:
+    return gaps(rate(*data, **rest), ratio=ratio, overall=overall)
 
 
 def demographic_parity(logits: ArrayLike, groups: Column, **options: Unpack[GapOptions]) -> Measurement:
@@ -296,8 +295,7 @@ def demographic_parity(logits: ArrayLike, groups: Column, **options: Unpack[GapO
     References:
         Dwork et al., "Fairness through awareness", 2012, where it is called statistical parity.
     """
-    of_rate, of_gaps = _split(options)
-    return gaps(positive_rate(logits, groups, **of_rate), **of_gaps)
+    return _gaps_in(positive_rate, logits, groups, **options)
 
 
 def equal_opportunity(logits: ArrayLike, labels: Column, groups: Column, **options: Unpack[GapOptions]) -> Measurement:
@@ -310,8 +308,7 @@ def equal_opportunity(logits: ArrayLike, labels: Column, groups: Column, **optio
     References:
         Hardt, Price and Srebro, "Equality of opportunity in supervised learning", 2016.
     """
-    of_rate, of_gaps = _split(options)
-    return gaps(true_positive_rate(logits, labels, groups, **of_rate), **of_gaps)
+    return _gaps_in(true_positive_rate, logits, labels, groups, **options)
 
 
 def equalized_odds(logits: ArrayLike, labels: Column, groups: Column, **options: Unpack[GapOptions]) -> Measurement:
@@ -324,10 +321,7 @@ def equalized_odds(logits: ArrayLike, labels: Column, groups: Column, **options:
     References:
         Hardt, Price and Srebro, "Equality of opportunity in supervised learning", 2016.
     """
-    of_rate, of_gaps = _split(options)
-    true, false = (
-        gaps(rate(logits, labels, groups, **of_rate), **of_gaps) for rate in (true_positive_rate, false_positive_rate)
-    )
+    true, false = (_gaps_in(rate, logits, labels, groups, **options) for rate in (recall, false_positive_rate))
     names = [np.char.add(f"{kind} positives: ", true.names).tolist() for kind in ("true", "false")]
     statistics = jax.tree.map(lambda *both: jnp.stack(both), true.tally, false.tally)
     return with_statistics(true.replace(names=names), statistics)

@@ -92,7 +92,7 @@ class Problem:
         results = (jax.device_get(_measure(*self.given, free, batch)) for batch in self.batches)
         losses, sums, each, _ = zip(*results, strict=True)
         loss = None if losses[0] is None else float(np.average(losses, weights=self.rows))
-        values = [pool(parts) if parts[1:] else parts[0] for parts in zip(*each, strict=True)]
+        values = [_pooled(parts) for parts in zip(*each, strict=True)]
         if self.alpha is not None and any(m.standard_error is not None and np.any(m.standard_error) for m in values):
             raise ValueError(
                 "A value has a standard_error, which no longer holds once the model is moved to suit the same "
@@ -175,6 +175,16 @@ def fingerprint(function: Callable[..., PyTree], *args: PyTree) -> int:
 
 
 _printed = functools.lru_cache(str)  # Printing is slow, and a jitted function gives the same program at every call.
+
+
+def _pooled(parts: tuple[Measurement, ...]) -> Measurement:
+    """`pool`, compiled for two batches at a time, which is much faster. Indexed rows are joined all at once."""
+    return pool(parts) if parts[1:] and parts[0].index is not None else functools.reduce(_pool_two, parts)
+
+
+@jax.jit
+def _pool_two(first: Measurement, second: Measurement) -> Measurement:
+    return pool([first, second])
 
 
 def _model(merge: _models.Merge, arrays: PyTree, free: dict[int, Array]) -> PyTree:

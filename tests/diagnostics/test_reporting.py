@@ -208,3 +208,27 @@ def test_an_equality_on_a_sample_is_told_to_give_a_tolerance():
 def test_a_loss_beside_the_value_is_named():
     with pytest.raises(ValueError, match=r"\(loss, value\)"):
         alx.report(alx.at_most(1.0), (3.0, 3.0))
+
+
+@pytest.mark.parametrize("pick", [lambda x: x[0], lambda x: 2 * x[1], lambda x: x[1:]])
+def test_probabilities_are_still_known_after_elements_are_picked(pick):
+    probabilities = np.linspace(0, 1, 400)
+    rate = jax.tree.map(pick, jax.jit(alx.rates.positive_rate)(probabilities, np.arange(400) % 2))
+    assert alx.report(alx.between(-2, 2, shape=rate.value.shape), rate).feasible is None
+
+
+@pytest.mark.parametrize("function", [alx.report, alx.penalty])
+def test_the_same_names_in_another_order_are_refused(function):
+    logits, groups = [-1.0, -1.0, 2.0, 2.0], ["a", "a", "b", "b"]
+    dual = alx.at_most([0.1, 1.0], names=["b", "a"])
+    with pytest.raises(ValueError, match="has the order.*Use the same names="):
+        function(dual, alx.rates.positive_rate(logits, groups))
+    assert alx.report(dual, alx.rates.positive_rate(logits, groups, names=["b", "a"])).feasible is False
+
+
+def test_a_repeated_row_is_judged_by_all_its_entries_with_confidence():
+    values = np.array([[5.0] * 3, [0.0] * 3, [0.0] * 3, [9.0] * 3])
+    measured = alx.Measurement(values, index=[0, 0, 1, 1], weight=[1, 1, 1, 0], standard_error=0.1)
+    report = alx.report(alx.at_most(1.0, shape=(2, 3)), measured, confidence=0.95)
+    assert report.feasible is False
+    close(report.audit()["high"], np.repeat([2.5, 0], 3) + 0.1 * stats.norm.isf(0.05 / 6))

@@ -63,7 +63,7 @@ def test_errors_and_churn_among_many_classes_match_scikit_learn():
 
 def test_two_columns_are_their_difference_and_a_class_may_be_ruled_out():
     expected = rates.recall(SCORES[:, 1] - SCORES[:, 0], LABELS)
-    close(rates.recall(SCORES[:, :2], LABELS), expected.replace(logit_counts=None))
+    close(rates.recall(SCORES[:, :2], LABELS), expected.replace(logit_count=None))
     ruled_out = rates.recall(np.where(np.arange(4) < 2, SCORES, -np.inf), LABELS, positive_class=1)
     close((ruled_out.value, ruled_out.surrogate), (expected.value, expected.surrogate))
 

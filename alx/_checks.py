@@ -18,11 +18,6 @@ def loops_in_python_unless_traced(value: Any) -> contextlib.AbstractContextManag
     return contextlib.nullcontext() if is_traced(value) else jax.disable_jit()
 
 
-def default_float() -> np.dtype:
-    """float32, or float64 when JAX has it enabled."""
-    return jnp.result_type(float)
-
-
 def numbers(name: str, value: Any) -> Any:
     """`value` as an array of real numbers: NumPy's unless it is traced, so that it can be checked in jit."""
     try:
@@ -38,7 +33,7 @@ def floats(name: str, value: Any) -> Array:
     """`value` as a JAX array of the default float type. Unlike `numbers`, it leaves data on its device."""
     if not isinstance(value, jax.Array) or jnp.iscomplexobj(value):
         value = numbers(name, value)
-    return jnp.asarray(value, default_float())
+    return jnp.asarray(value, jnp.result_type(float))
 
 
 def scalar(name: str, value: Any) -> Any:
@@ -78,7 +73,7 @@ def poison(valid: Any, value: Any) -> Any:
 def finite(name: str, value: Any) -> Any:
     """`value` in the default float type, checked to be finite there."""
     with np.errstate(over="ignore"):
-        array = numbers(name, value).astype(default_float())
+        array = numbers(name, value).astype(jnp.result_type(float))
     return poison(require(abs(array) < np.inf, name, value, f"finite in {array.dtype}"), array)
 
 

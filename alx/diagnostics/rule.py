@@ -85,4 +85,6 @@ def alpha_of(duals: PyTree, confidence: float) -> float:
     level = float(_checks.scalar("confidence", confidence))
     if not 0.5 <= level < 1:
         raise ValueError(f"confidence must be from 0.5 to below 1, such as 0.95, but got {confidence!r}.")
+    if not nodes(duals, DualState):
+        raise ValueError("confidence was given, but there is no dual state to make a claim about. Leave it out.")
     return (1 - level) / sum(sides_of(state) for _, state in nodes(duals, DualState))

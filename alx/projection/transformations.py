@@ -186,6 +186,12 @@ def projected(
     return _transformation(_projected_step, optimizer, equality, inequality, mask, axis_name, max_iterations)
 
 
+def state_at(params: PyTree, **arguments: Any) -> optax.OptState:
+    """A state that records how `params` themselves meet the constraints, with no step taken. It is for a report."""
+    tx = _transformation(_gradient_step, optax.identity(), **arguments, axis_name=None, max_iterations=MAX_ITERATIONS)
+    return tx.update(optax.tree.zeros_like(params), tx.init(params), params)[1]
+
+
 def _transformation(
     step: Callable[..., tuple[PyTree, ProjectionState, optax.OptState]],
     optimizer: optax.GradientTransformation,
@@ -228,7 +234,8 @@ def _transformation(
             with jax.default_matmul_precision(own_precision):
                 updates, new_state = inner.update(grads, inner_state, params, **extra_args)
             updates = optax.tree.cast_like(freeze(updates, movable), nothing)
-            return updates, select(all_finite(updates), new_state, inner_state)
+            length = optax.tree.norm(optax.tree.cast(updates, jnp.result_type(float)))
+            return updates, select(jnp.isfinite(length), new_state, inner_state)
 
         with jax.default_matmul_precision("highest"):
             problem = problem_at(params, movable, constraints, args, axis_name)
@@ -295,7 +302,7 @@ def _gradient_step(
     blocking, binding = _blocking_rows(linear, gradient, 0.0)
     # Nothing removes the drift of earlier steps, so the whole point counts as the step.
     unmet = linear.unmet(linear.residuals, problem.resolution(), problem.point, step=problem.point)
-    state = _with_outcome(state, problem, abs(linear.residuals), binding, unmet, blocking.converged)
+    state = _with_outcome(state, problem, abs(linear.violated(linear.residuals)), binding, unmet, blocking.converged)
     return problem.put(grads, gradient - blocking.change), state, optax.EmptyState()
 
 

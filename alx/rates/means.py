@@ -132,7 +132,7 @@ def rows(
         mask, valid = whole_numbers("mask", mask, 2, present)
         present = mask != 0
     weights = column("weights", _checks.numbers("weights", np.ones(size) if weights is None else weights), size)
-    weights = weights.astype(_checks.default_float())
+    weights = weights.astype(jnp.result_type(float))
     usable = (weights >= 0) & (weights < np.inf)
     valid = valid & _checks.require(usable | ~present, "weights", weights, "finite and at least 0")
     counted = present & (weights != 0)
@@ -173,7 +173,7 @@ def column(name: str, array: Any, size: int | None) -> Any:
 
 def whole_numbers(name: str, given: Any, count: int, present: Any, remedy: str = "") -> tuple[Any, Any]:
     """The column as floats, and for each row whether it is padding or holds a whole number below `count`."""
-    array = column(name, _checks.numbers(name, given), len(present)).astype(_checks.default_float())
+    array = column(name, _checks.numbers(name, given), len(present)).astype(jnp.result_type(float))
     valid = (array >= 0) & (array < count) & (array == array.round())
     return array, _checks.require(valid | ~present, name, array, f"whole numbers from 0 to {count - 1}{remedy}")
 
@@ -209,7 +209,7 @@ def mean(
     """
     if within is None:
         within = (0, 1) if _checks.numbers("values", values).dtype == np.bool_ else (-np.inf, np.inf)
-    limits = _checks.numbers("within", within).astype(_checks.default_float())
+    limits = _checks.numbers("within", within).astype(jnp.result_type(float))
     if limits.shape != (2,):
         raise ValueError(f"within must be a pair (low, high), but got {within!r}.")
     values = column("values", _checks.floats("values", values), None)

@@ -23,6 +23,7 @@ from alx.diagnostics.verdicts import of_values
 from alx.measurement.measurement import Measurement, checked, part_of, weights_of
 from alx.measurement.pooling import pool
 from alx.measurement.statistics import JUDGING, STEERING, Moments
+from alx.multipliers.gradients import pooled_loss
 from alx.multipliers.state import DualState, pair_up
 from alx.projection.problem import movable_of_kind
 
@@ -165,16 +166,22 @@ def fingerprint(function: Callable[..., PyTree], *args: PyTree) -> int:
     def arrays(*args: PyTree) -> list[Any]:
         return [leaf for leaf in jax.tree.leaves(function(*args)) if isinstance(leaf, Array | np.ndarray | float)]
 
-    program, numbers = jax.make_jaxpr(arrays)(*args), dict[core.Var, int]()
-    jaxpr = program.jaxpr
+    return _hash_of(jax.make_jaxpr(arrays)(*args))
+
+
+def _hash_of(program: Any) -> int:
+    """The hash of a jaxpr's wiring, operations and constants, and of the jaxprs inside it."""
+    jaxpr, numbers = getattr(program, "jaxpr", program), dict[core.Var, int]()
     atoms = [*jaxpr.constvars, *jaxpr.invars, *(v for e in jaxpr.eqns for v in (*e.invars, *e.outvars)), *jaxpr.outvars]
     wiring = [(numbers.setdefault(v, len(numbers)), v.aval) if isinstance(v, core.Var) else repr(v.val) for v in atoms]
-    operations = [_printed(e.params["jaxpr"]) if e.primitive.name == "jit" else str(e) for e in jaxpr.eqns]
-    constants = [id(x) if isinstance(x, Array) else np.asarray(x).tobytes() for x in program.consts]
-    return hash((*wiring, *operations, *constants))
+    # The `out_trees` of a `custom_vjp` is a new function at every trace, and does not affect the result.
+    settings, structure = jax.tree.flatten([(e.primitive, e.params | {"out_trees": None}) for e in jaxpr.eqns])
+    operations = [_hash_of_inner(x) if isinstance(x, core.Jaxpr | core.ClosedJaxpr) else repr(x) for x in settings]
+    constants = [id(x) if isinstance(x, Array) else np.asarray(x).tobytes() for x in getattr(program, "consts", ())]
+    return hash((*wiring, structure, *operations, *constants))
 
 
-_printed = functools.lru_cache(str)  # Printing is slow, and a jitted function gives the same program at every call.
+_hash_of_inner = functools.lru_cache(1024)(_hash_of)  # A jitted function gives the same jaxpr at every call.
 
 
 def _pooled(parts: tuple[Measurement, ...]) -> Measurement:
@@ -238,9 +245,9 @@ def _loss_and_values(result: PyTree, duals: PyTree) -> tuple[Array | None, list[
     except (TypeError, ValueError):
         if not _is_pair(result) or (_is_pair(duals) and not _is_pair(result[1])):
             raise
-    if isinstance(result[0], Measurement | dict) or np.shape(result[0]) != ():
+    if isinstance(result[0], dict) or np.shape(getattr(result[0], "value", result[0])) != ():
         raise ValueError(f"{RESULT} must be (loss, values) with a scalar loss, or values that match the duals.")
-    return jnp.asarray(result[0]), measurements(result[1])
+    return pooled_loss(result[0], None), measurements(result[1])
 
 
 def _is_pair(node: PyTree) -> bool:

@@ -96,7 +96,7 @@ class Job:
     batch_size: int
     searches: bool  # Whether the optimizer has a line search.
     mesh: Mesh | None
-    fingerprint: int = 0  # That of `terms` and `draw`, so that a change in what they read compiles a new program.
+    fingerprint: int = 0  # That of the three functions, so that a change in what they read compiles a new program.
 
     def call(self, model: PyTree, batch: PyTree, key: Array, train: bool) -> Any:
         """`terms` on a batch, with those of the keywords `key` and `train` that it names."""
@@ -255,11 +255,12 @@ def _job(terms: Any, params: PyTree, optimizer: Any, steps: int, data: PyTree, a
     entries = LONG if is_light else SHORT
     job = Job(terms, optimizer, merge, steps, interval, entries, draw, rows, size, searches, mesh)
 
-    def one_step(parts: PyTree, arrays: PyTree, key: Array, number: Array) -> PyTree:
+    def one_step(parts: PyTree, opt_state: optax.OptState, arrays: PyTree, key: Array, number: Array) -> PyTree:
         batch = draw(merge(*parts), key, number) if draw else jax.tree.map(lambda x: x[:size], arrays)
-        return job.call(merge(*parts), batch, key, train=True)
+        update = None if nodes(opt_state, NEEDS_OBJECTIVE) else optimizer.update(parts[0], opt_state, parts[0])
+        return job.call(merge(*parts), batch, key, train=True), update
 
-    return replace(job, fingerprint=fingerprint(one_step, (trainable, state), arrays, jax.random.key(0), 0))
+    return replace(job, fingerprint=fingerprint(one_step, (trainable, state), opt_state, arrays, jax.random.key(0), 0))
 
 
 def _held_out(held_out: PyTree, data: PyTree, confidence: float | None) -> PyTree:

@@ -12,7 +12,7 @@ from alx import _models
 from alx._arrays import PyTree, nodes
 from alx.projection.layer import project
 from alx.projection.problem import Mask, movable_of_kind
-from alx.projection.transformations import Definition, ProjectionState, projected
+from alx.projection.transformations import Definition, ProjectionState, state_at
 
 
 class Projections(NamedTuple):
@@ -49,12 +49,9 @@ class Projections(NamedTuple):
         return model
 
     def states(self, model: PyTree) -> list[optax.OptState]:
-        """For the report, each projection's state after a step from `model` with no gradient."""
-        states = []
-        for own, options in (_arguments(one, _models.split(model)[0]) for one in self.definitions):
-            tx = projected(optax.identity(), **options)
-            states.append(tx.update(optax.tree.zeros_like(own), tx.init(own), own)[1])
-        return states
+        """For the report, each projection's state at `model`."""
+        given = (_arguments(definition, _models.split(model)[0]) for definition in self.definitions)
+        return [state_at(own, **options) for own, options in given]
 
 
 def _arguments(definition: Definition, params: PyTree) -> tuple[PyTree, dict]:

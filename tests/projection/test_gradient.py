@@ -142,3 +142,11 @@ def test_one_constraint_on_every_parameter_takes_five_copies_of_them():
     lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, jax.eval_shape(tx.init, params))
     memory = optimised(lowered).memory_analysis()
     assert memory.temp_size_in_bytes < 5.5 * 4 * sum(w.size for w in params)
+
+
+def test_a_step_whose_length_overflows_does_not_stay_in_the_momentum():
+    tx, w = alx.projected(optax.sgd(0.1, momentum=0.9), lambda w: w[0] - 1), jnp.ones(2)
+    update = jax.jit(tx.update)
+    step, state = update(jnp.array([0.0, 1.0]), update(jnp.array([0.0, 1e30]), tx.init(w), w)[1], w)
+    assert state.skipped == 1
+    close(step, [0, -0.1])

@@ -336,3 +336,16 @@ def test_other_kinks_are_right_or_not_converged():
     points, outcomes = jax.jit(jax.vmap(lambda x: alx.project(x, inequality=lambda p: abs(p).sum() - 1)))(xs)
     exact = jax.vmap(optax.projections.projection_l1_ball)(xs)
     assert (~outcomes.converged | (abs(points - exact).max(1) < 1e-5)).all()
+
+
+@pytest.mark.slow
+def test_it_converges_on_six_intersecting_ellipsoids_from_near_and_far():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(100, 8)) * np.geomspace(0.01, 100, 100)[:, None]
+    weights, centres = 10 ** random.uniform(-1, 1, (100, 6, 8)), 0.05 * random.normal(size=(100, 6, 8))
+
+    @jax.jit
+    def converges(x, weights, centres):
+        return alx.project(x, inequality=lambda p: (weights * (p - centres) ** 2).sum(1) - 1)[1].converged
+
+    assert all(map(converges, x, weights, centres))

@@ -464,3 +464,35 @@ def test_a_float64_solution_that_is_outside_by_rounding_keeps_its_digits():
         w, report = alx.finish(start, lambda w: (-w @ jnp.array([3.0, 4.0]), w @ w), alx.at_most(1.0), progress=False)
         assert report.feasible and w @ w <= 1
         close(w, [0.6, 0.8], 1e-7)
+
+
+def test_a_projection_is_judged_on_the_model_that_is_returned():
+    start = jnp.array([2.0, 2.0])
+    tx = alx.constrained(alx.projected(optax.sgd(0.1), lambda w: w.sum() - 1), lambda w: w[0] ** 2, alx.at_most(-1.0))
+    w, report = finish(start, lambda w: w[0] ** 2, tx.init(start))
+    assert w is start and (report.constraints["projection"].status, report.constraints["projection"].value) == (
+        "violated",
+        3,
+    )
+
+
+def test_the_loss_may_be_a_measurement():
+    w, report = finish(1.1, lambda w: (alx.mean((w - np.array([1.0, 3.0])) ** 2), w), alx.at_most(1.0))
+    assert report.feasible
+    close(report.restoration.loss_after, (w - 2) ** 2 + 1)
+
+
+@pytest.mark.parametrize("inner", ["jit", "callback"])
+def test_a_second_call_sees_a_change_inside_a_compiled_function_or_a_callback(inner):
+    def make(factors):
+        if inner == "jit":
+            return jax.jit(lambda w: jnp.mean(factors * w))
+        return lambda w: w * jax.pure_callback(lambda: factors[0], jax.ShapeDtypeStruct((), factors.dtype))
+
+    def terms(w):
+        return (w - 3) ** 2, outside["value"](w)
+
+    outside = {"value": make(np.ones(3, np.float32))}
+    assert finish(0.9, terms, alx.at_most(1.0))[0] == 0.9
+    outside["value"] = make(np.full(3, 2, np.float32))
+    close(finish(0.9, terms, alx.at_most(1.0))[0], 0.5, 0.01)

@@ -294,20 +294,13 @@ def test_ctrl_c_returns_the_runs_so_far(monkeypatch):
     close(result.params, 3 - 3 * 0.98**steps, 1e-5)
 
 
-def test_a_frontier_has_the_known_losses_and_slopes_and_traces_its_loop_once():
-    traces, adam = [], optax.adam(optax.cosine_decay_schedule(0.1, 1000))
-
-    def update(*args):
-        traces.append(None)
-        return adam.update(*args)
-
+def test_a_frontier_has_the_known_losses_and_slopes_and_compiles_its_loop_once(caplog):
+    adam = optax.adam(optax.cosine_decay_schedule(0.1, 1000))
     sets = [{"size": alx.at_most(bound), "sign": alx.at_least(-5.0)} for bound in (0.5, 2.0, 5.0)]
-    found = alx.frontier(
-        lambda w: ((w - 3) ** 2, {"size": w**2 + 1, "sign": w}),
-        *(0.5, sets, optax.GradientTransformation(adam.init, update), 1000),
-        progress=False,
-    )
-    assert len(traces) == 1 and found.name == "size" and found.feasible.tolist() == [False, True, True]
+    with jax.log_compiles():
+        found = alx.frontier(lambda w: ((w - 3) ** 2, {"size": w**2 + 1, "sign": w}), 0.5, sets, adam, 1000)
+    assert sum(message.startswith("Compiling") and "_chunk" in message for message in caplog.messages) == 1
+    assert found.name == "size" and found.feasible.tolist() == [False, True, True]
     close((found.bounds, found.losses[1:], found.slopes[1]), (np.array([0.5, 2, 5]), np.array([4, 1]), -1), 0.01)
     assert np.isnan(found.slopes[0])
     assert [line.split()[-1] for line in str(found).splitlines()] == ["feasible", "no", "yes", "yes"]
@@ -367,12 +360,20 @@ def test_held_out_columns_in_another_order_are_refused():
         )
 
 
-def test_a_second_call_sees_a_change_in_what_terms_reads():
-    outside, sgd, dual = {"target": 3.0, "shift": np.zeros(2)}, optax.sgd(0.25), alx.at_most(9.0, method=ASCENT)
+def test_a_claim_without_a_dual_state_is_refused():
+    with pytest.raises(ValueError, match="no dual state"):
+        alx.fit(lambda w, x: (w**2, {}), 1.0, {}, optax.sgd(0.1), 5, Y, held_out=Y, confidence=0.9)
+
+
+def test_a_second_call_sees_a_change_in_what_terms_and_the_optimizer_read():
+    outside, dual = {"target": 3.0, "shift": np.zeros(2), "rate": 0.0}, alx.at_most(9.0, method=ASCENT)
+    sgd = optax.sgd(lambda _: outside["rate"])
 
     def terms(w):
         return (w - outside["target"]) ** 2, w + jnp.sum(outside["shift"])
 
+    assert alx.fit(terms, 0.0, dual, sgd, 30, progress=False).params == 0
+    outside["rate"] = 0.25
     close(alx.fit(terms, 0.0, dual, sgd, 30, progress=False).params, 3)
     outside["target"] = 4.0
     close(alx.fit(terms, 0.0, dual, sgd, 30, progress=False).params, 4)

@@ -96,6 +96,13 @@ def ratio(numerator: Array | float, denominator: Array) -> Array:
     return jnp.where(denominator == 0, 0, numerator / jnp.where(denominator == 0, 1, denominator))
 
 
+def norm(tree: PyTree) -> Array:
+    """The Euclidean norm. The leaves are scaled first, since their squares could overflow or underflow."""
+    leaves = [jnp.abs(leaf).astype(float) for leaf in jax.tree.leaves(tree)]
+    scale = jnp.stack([leaf.max(initial=0) for leaf in leaves]).max()
+    return scale * optax.tree.norm([ratio(leaf, scale) for leaf in leaves])
+
+
 def toward(mean: Array | float, sample: Array | float, rate: Array | float) -> Array:
     """One step of an exponential moving average. In this form the average of a constant is exactly that constant."""
     return jnp.asarray(mean + rate * (sample - mean))

@@ -39,6 +39,11 @@ def update(tree: PyTree, state: PyTree) -> None:
             sys.modules[NNX].update(member, variables)
 
 
+def unwrapped(opt_state: PyTree) -> PyTree:
+    """The state of an `nnx.Optimizer` as Optax made it. NNX keeps each of its arrays in a variable."""
+    return edit_nodes(opt_state, _class(NNX, "Variable"), lambda variable: variable[...])
+
+
 def for_inference(tree: PyTree) -> PyTree:
     """`tree` with Dropout off, and with BatchNorm using its stored statistics. NNX models are changed in place."""
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from alx import _checks
+from alx import _checks, _models
 from alx._arrays import PyTree, nodes
 from alx._wrappers import ConstrainedState
 from alx.diagnostics import findings, rule, verdicts
@@ -171,6 +171,7 @@ def report(
         recall      0.9    0    >= 0.8         0                0     0           slack
         Not feasible.
     """
+    duals_or_opt_state = _models.unwrapped(duals_or_opt_state)
     if _checks.is_traced((duals_or_opt_state, values)):
         raise TypeError("report was given traced values. Call it outside jit; inside, use alx.metrics.")
     states = rule.named_states(duals_or_opt_state)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from alx import _arrays, _checks
+from alx import _arrays, _checks, _models
 from alx._arrays import PyTree, mapped
 from alx._wrappers import ConstrainedState
 from alx.diagnostics.rule import named_states, tolerance_of, values_of
@@ -32,7 +32,7 @@ def metrics(duals_or_opt_state: PyTree) -> dict[str, Array]:
         0.75
     """
     found: dict[str, Array] = {}
-    for name, state in named_states(duals_or_opt_state).items():
+    for name, state in named_states(_models.unwrapped(duals_or_opt_state)).items():
         if isinstance(state, DualState):
             own = mapped(_dual_metrics, state.skipped)(state)
         elif isinstance(state, ConstrainedState):

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import gc
 import inspect
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -67,8 +66,12 @@ class Definition:
     equality: ConstraintFn | None = dataclasses.field(compare=False)
     inequality: ConstraintFn | None = dataclasses.field(compare=False)
     identities: tuple[Any, ...]  # What the two functions are compared by.
-    structure: Any  # That of the parameters.
+    structure: Any = dataclasses.field(compare=False)  # That of the parameters, which NNX unwraps after `init`.
     movable: tuple[bool, ...]  # For each of their leaves.
+
+    @property
+    def mask(self) -> PyTree:
+        return self.structure.unflatten(self.movable)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()  # A lambda cannot be pickled, so a pickled state has None in place of this.
@@ -186,7 +189,7 @@ def projected(
     return _transformation(_projected_step, optimizer, equality, inequality, mask, axis_name, max_iterations)
 
 
-def state_at(params: PyTree, **arguments: Any) -> optax.OptState:
+def state_at(params: PyTree, **arguments: Any) -> Any:
     """A state that records how `params` themselves meet the constraints, with no step taken. It is for a report."""
     tx = _transformation(_gradient_step, optax.identity(), **arguments, axis_name=None, max_iterations=MAX_ITERATIONS)
     return tx.update(optax.tree.zeros_like(params), tx.init(params), params)[1]
@@ -203,7 +206,7 @@ def _transformation(
 ) -> optax.GradientTransformationExtraArgs:
     constraints = given_constraints(equality=equality, inequality=inequality)
     inner = _wrappers.inner_optimizer(optimizer)
-    _checks.require(operator.index(max_iterations) > 0, "max_iterations", max_iterations, "above 0")
+    _checks.positive_integers(max_iterations=max_iterations)
 
     def definition(params: PyTree) -> Definition:
         identities = _identity(equality), _identity(inequality)

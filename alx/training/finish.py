@@ -20,13 +20,13 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import optimize
 
-from alx import _checks
+from alx import _checks, _models
 from alx._arrays import PyTree, T, nodes
 from alx._wrappers import ConstrainedState
 from alx.diagnostics.reporting import Report, Restoration, report
 from alx.diagnostics.rule import tolerance_of
 from alx.training.evaluation import Point, Problem
-from alx.training.projections import Projections
+from alx.training.projections import projections_of
 
 SIGNS = np.array([[-1], [1]])  # How the excess below the floor, and that above the ceiling, change with the value.
 FIRST_SCALE = 0.03  # The size of the first probes, as a share of the parameters' root mean square.
@@ -94,13 +94,16 @@ def finish(
         >>> print(f"{w[0]:.2f} {w[1]:.3f} {report.restoration.loss_after:.2f} {report.feasible}")
         1.00 0.001 1.00 True
     """
-    terms, wrappers = values_fn or terms, nodes(duals, ConstrainedState)
+    terms, duals = values_fn or terms, _models.unwrapped(duals)
     if _checks.is_traced((params, duals)):
         raise TypeError("finish was given traced values. Call it outside jit; inside, use alx.project.")
     if not callable(terms):
         raise TypeError(f"terms must be a function of params, but got a {type(terms).__name__}.")
-    _checks.require(search_batches is None or search_batches >= 1, "search_batches", search_batches, "at least 1")
-    kept = Projections.of(duals, terms, params, mask)
+    _checks.positive_integers(search_batches=search_batches)
+    kept, mask = projections_of(duals, terms, params, mask)
+    is_on_projections, wrappers = kept.hold_at(params), nodes(duals, ConstrainedState)
+    if not is_on_projections and not kept.hold_at(kept.nearest(params)):
+        raise ValueError("The constraints of projected cannot be met near this model. Check that they are consistent.")
     duals = wrappers[0][1].duals if len(wrappers) == 1 else duals
     problem = Problem(params, kept if kept.definitions else terms, duals, confidence, mask, batches)
 
@@ -125,12 +128,12 @@ def finish(
         show(nearest)
         conflicts = [] if reached or confidence else _conflicts(last)
     point = nearest if reached else origin
-    model = params if point is origin else problem.params(point.x)
-    model = kept.nearest(model) if reached else model
+    has_moved = reached and not (point is origin and is_on_projections)
+    model = kept.nearest(problem.params(point.x)) if has_moved else params
     states = ConstrainedState(duals, jnp.array(0), kept.states(model)) if kept.definitions else duals
     result = report(states, problem.structure.unflatten(point.values), tolerance=tolerance, confidence=confidence)
     excess = {name: float((nearest.excess + search.tolerance)[:, own].max()) for name, own in problem.elements.items()}
-    restoration = Restoration(origin.loss, point.loss, point is not origin, formats, excess, conflicts, problem.passes)
+    restoration = Restoration(origin.loss, point.loss, has_moved, formats, excess, conflicts, problem.passes)
     findings = result.findings if reached or result.feasible else (*result.findings, *_failure(restoration, confidence))
     return model, replace(result, findings=findings, restoration=restoration)
 
@@ -180,7 +183,7 @@ class Search:
                 break
             deeper = (point.excess > 0) * np.maximum(AIM * point.excess, half_row)
             aim, weight = np.minimum(aim + deeper, self.problem.room / 4 + self.tolerance / 2), weight / GROWTH
-            point = self._line_search(point, self.move(point, aim, weight), aim)
+            point = self.line_search(point, self.move(point, aim, weight), aim)
             waited = 0 if self.violation(point) < (1 - PROGRESS) * self.violation(best) else waited + 1
             best = self.best(best, point)
         return best
@@ -230,7 +233,7 @@ class Search:
         found = optimize.milp(costs, integrality=whole, bounds=(-limits, limits), constraints=constraints, options=MILP)
         return (False, 0) if found.x is None else (is_whole[rate], found.x[rate] * point.resolution)
 
-    def _line_search(self, start: Point, end: Point, aim: np.ndarray) -> Point:
+    def line_search(self, start: Point, end: Point, aim: np.ndarray) -> Point:
         """Double and bisect the move until the hard values are within half of its aim, or are only just inside."""
 
         def residual(point: Point) -> np.ndarray:
@@ -352,10 +355,15 @@ def _solve_on_part(search: Search, count: int, show: Callable[[Point], None]) ->
     for _ in range(PATIENCE):
         if not 0 < search.violation(point) < np.inf:
             break
-        local = replace(search, problem=search.problem.part(count, point.x, point.excess + search.tolerance + aim))
-        local = _equilibrated(replace(local, origin=local.at(point.x)))
-        found = _solve(local, show)
-        point = search.at(found.x)
+        part = search.problem.part(count, point.x, point.excess + search.tolerance + aim)
+        start = part.at(point.x)
+        if np.any((point.excess > 0) & np.isinf(start.excess)):  # The part lacks a row or a group that is outside.
+            return _solve(local := _equilibrated(search), show), local
+        start = start._replace(excess=start.excess - search.tolerance)
+        found = _solve(local := _equilibrated(replace(search, problem=part, origin=start)), show)
+        before, point = point, search.at(found.x)
+        if search.violation(point) == 0:
+            return search.line_search(before, point, np.zeros(())), local
         if local.violation(found) > 0:
             break
         aim = np.minimum(aim + point.excess.clip(0), search.problem.room / 4 + search.tolerance / 2)

@@ -20,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import keystr
 from tqdm import tqdm
 
-from alx import _arrays, _models, _wrappers
+from alx import _arrays, _checks, _models, _wrappers
 from alx._arrays import PyTree, edit_nodes, is_inexact, nodes
 from alx._wrappers import ConstrainedState
 from alx.diagnostics.reporting import Report, aligned, report
@@ -158,9 +158,7 @@ def fit(
         >>> print(f"{result.params:.2f} {result.loss:.1f} {result.report.feasible}")
         1.00 4.0 True
     """
-    for name, given in {"steps": steps, "tries": tries, "batch_size": 1 if batch_size is None else batch_size}.items():
-        if not isinstance(given, int | np.integer) or given < 1:
-            raise ValueError(f"{name} must be a positive integer, but got {given!r}.")
+    _checks.positive_integers(steps=steps, tries=tries, batch_size=batch_size)
     arrays = None if callable(data) else _as_arrays("data", data)
     sample = _held_out(held_out, data, confidence)
     job = _job(terms, params, optimizer, int(steps), data, arrays, batch_size)
@@ -173,13 +171,13 @@ def fit(
         for setting in settings:
             change = operator.methodcaller("replace", **{name: getattr(auto(**setting), name) for name in setting})
             result = _train(job, params, edit_nodes(duals, Auto, change), arrays, key, bar)
-            results.append(_finish(job, replace(result, setting=setting), arrays, key, None))
+            results.append(_finish(job, replace(result, setting=setting), params, arrays, key, None))
             if results[-1].stopped == "interrupted":
                 break
     best = min(results, key=_rank)
     best = replace(best, stopped="interrupted") if results[-1].stopped == "interrupted" else best
     # The try is chosen without the held-out rows, so the claim needs no correction for that choice.
-    return best if sample is None else _finish(job, best, arrays if best.stopped else sample, key, confidence)
+    return best if sample is None else _finish(job, best, params, arrays if best.stopped else sample, key, confidence)
 
 
 class Frontier(tuple[Fit, ...]):
@@ -398,17 +396,18 @@ def _rank(result: Fit) -> tuple[bool, int, float, float]:
     return bool(result.stopped), standing, max(excess, default=0) if standing else 0, result.loss
 
 
-def _finish(job: Job, result: Fit, arrays: PyTree, key: Array, confidence: float | None) -> Fit:
+def _finish(job: Job, result: Fit, first: PyTree, arrays: PyTree, key: Array, confidence: float | None) -> Fit:
     """`finish` on the arrays, or on samples if there are none. Nothing here may lose the trained model."""
     why, state = _why_stopped(result, arrays), ConstrainedState(result.duals, jnp.int32(0), result.opt_state)
     if not result.stopped and jax.tree.leaves(result.duals):
         try:
             pieces = [(key, np.array(i), rows) for i, rows in enumerate(_pieces(job, arrays))]
             options = _for_samples(result.duals, len(pieces)) if arrays is None and pieces[1:] else {}
-            model, verdict = finish(result.params, job, state, confidence, batches=pieces, progress=False, **options)
+            options |= {"batches": pieces, "mask": _trained_leaves(first, result.params), "progress": False}
+            model, verdict = finish(result.params, job, state, confidence, **options)
             return replace(result, params=model, report=verdict, loss=cast(Any, verdict.restoration).loss_after)
         except KeyboardInterrupt:
-            return _finish(job, replace(result, stopped="interrupted"), arrays, key, confidence)
+            return _finish(job, replace(result, stopped="interrupted"), first, arrays, key, confidence)
         except (TypeError, ValueError) as error:
             why = f"finish refused it: {error}"
     verdict = report(state)
@@ -418,6 +417,12 @@ def _finish(job: Job, result: Fit, arrays: PyTree, key: Array, confidence: float
         unknown: Any = {"status": "unknown", "counts": {}, "reason": "It was not judged on held_out."}
         verdict = replace(verdict, constraints={name: replace(v, **unknown) for name, v in verdict.constraints.items()})
     return replace(result, report=verdict)
+
+
+def _trained_leaves(first: PyTree, last: PyTree) -> PyTree:
+    """The mask of the leaves that training has changed, or None if it changed none. The optimizer froze the others."""
+    changed = jax.tree.map(lambda a, b: bool(jnp.any(a != b)), _models.split(first)[0], _models.split(last)[0])
+    return changed if any(jax.tree.leaves(changed)) else None
 
 
 def _pieces(job: Job, arrays: PyTree) -> list[PyTree]:

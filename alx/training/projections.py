@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from alx import _models
-from alx._arrays import PyTree, nodes
+from alx._arrays import PyTree, is_inexact, nodes, norm, ratio
 from alx.projection.layer import project
 from alx.projection.problem import Mask, movable_of_kind
 from alx.projection.transformations import Definition, ProjectionState, state_at
+
+FARTHEST = 100  # A model that is this many times as long as its projection has run away, and is not measured.
 
 
 class Projections(NamedTuple):
@@ -21,22 +23,6 @@ class Projections(NamedTuple):
     definitions: tuple[Definition, ...]
     terms: Callable[..., PyTree]
 
-    @classmethod
-    def of(cls, opt_state: PyTree, terms: Callable[..., PyTree], model: PyTree, mask: Mask) -> "Projections":
-        """Each projection may move only the leaves that both its own mask and `mask` leave free."""
-        params, definitions = _models.split(model)[0], []
-        free = jax.tree.unflatten(jax.tree.structure(params), movable_of_kind(mask, params, jnp.floating))
-        for _, state in nodes(opt_state, ProjectionState):
-            if state.definition is None or not state.is_defined:
-                raise ValueError(
-                    "finish cannot call the constraint of projected, as that needs constraint_args or is not the "
-                    "function that made this state. Pass the dual states alone, and apply alx.project to the "
-                    "parameters, both inside terms and to what finish returns."
-                )
-            flags = zip(state.definition.movable, jax.tree.leaves(_arguments(state.definition, free)[0]), strict=True)
-            definitions.append(replace(state.definition, movable=tuple(map(all, flags))))
-        return cls(tuple(definitions), terms)
-
     def __call__(self, model: PyTree, *batch: PyTree) -> PyTree:
         return self.terms(self.nearest(model), *batch)
 
@@ -44,18 +30,45 @@ class Projections(NamedTuple):
         for definition in self.definitions:
             params, state, merge = _models.split(model)
             own, options = _arguments(definition, params)
-            leaves = dict(jax.tree.leaves_with_path(params) + jax.tree.leaves_with_path(project(own, **options)[0]))
+            leaves = dict(jax.tree.leaves_with_path(params) + jax.tree.leaves_with_path(_projected(own, options)))
             model = merge(jax.tree.unflatten(jax.tree.structure(params), leaves.values()), state)
         return model
 
-    def states(self, model: PyTree) -> list[optax.OptState]:
+    def states(self, model: PyTree) -> list[ProjectionState]:
         """For the report, each projection's state at `model`."""
         given = (_arguments(definition, _models.split(model)[0]) for definition in self.definitions)
         return [state_at(own, **options) for own, options in given]
 
+    def hold_at(self, model: PyTree) -> bool:
+        return not any(state.unmet or state.skipped for state in self.states(model))
+
+
+def projections_of(opt_state: PyTree, terms: Any, model: PyTree, mask: Mask) -> tuple[Projections, Mask]:
+    """The projections in `opt_state`, and the mask of the leaves that neither `mask` nor any of them freezes."""
+    params, states = _models.split(model)[0], [state for _, state in nodes(opt_state, ProjectionState)]
+    definitions = [state.definition for state in states if state.definition and state.is_defined]
+    if len(definitions) < len(states):
+        raise ValueError(
+            "finish cannot call the constraint of projected, as that needs constraint_args or is not the "
+            "function that made this state. Pass the dual states alone, and apply alx.project to the "
+            "parameters, both inside terms and to what finish returns."
+        )
+    frozen = {path for one in definitions for path, may_move in jax.tree.leaves_with_path(one.mask) if not may_move}
+    flags = zip(jax.tree.leaves_with_path(params), movable_of_kind(mask, params, jnp.floating), strict=True)
+    free = jax.tree.unflatten(jax.tree.structure(params), [flag and path not in frozen for (path, _), flag in flags])
+    kept = tuple(replace(one, movable=tuple(jax.tree.leaves(_arguments(one, free)[0]))) for one in definitions)
+    return Projections(kept, terms), free
+
+
+def _projected(params: PyTree, options: dict) -> PyTree:
+    """`project`, or NaN from so far outside that its result cannot be trusted. The search rejects NaN."""
+    point = project(params, **options)[0]
+    is_far = ratio(norm(params), norm(point)) > FARTHEST
+    return jax.tree.map(lambda x: jnp.where(is_far, jnp.nan, x) if is_inexact(x) else x, point)
+
 
 def _arguments(definition: Definition, params: PyTree) -> tuple[PyTree, dict]:
     """The leaves that the projection sees, which under `optax.partition` are not all, and its keyword arguments."""
-    leaves, mask = dict(jax.tree.leaves_with_path(params)), definition.structure.unflatten(definition.movable)
+    leaves, mask = dict(jax.tree.leaves_with_path(params)), definition.mask
     options = {"equality": definition.equality, "inequality": definition.inequality, "mask": mask}
     return jax.tree.map_with_path(lambda path, _: leaves[path], mask), options

@@ -14,7 +14,7 @@ from jax import Array
 from optax import contrib
 
 from alx import _arrays, _replicas, _wrappers
-from alx._arrays import PyTree, all_finite, edit_nodes, nodes, paths, plus, select
+from alx._arrays import PyTree, all_finite, edit_nodes, nodes, norm, paths, plus, select
 from alx._replicas import AxisName
 from alx._wrappers import LINE_SEARCHES, ConstrainedState
 from alx.multipliers.gradients import differentiate
@@ -22,7 +22,7 @@ from alx.multipliers.penalty import penalty as penalty_of
 from alx.multipliers.sides import excess_over
 from alx.multipliers.state import DualState, pair_up, with_bound, with_method, with_multiplier
 from alx.multipliers.update import Batch, observe_batch
-from alx.wrappers.method_of_multipliers import OuterIteration, norm, residuals, with_estimated_rho
+from alx.wrappers.method_of_multipliers import OuterIteration, residuals, with_estimated_rho
 
 
 class SearchState(struct.PyTreeNode):

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from alx._arrays import PyTree, plus, ratio, select
+from alx._arrays import PyTree, norm, plus, ratio, select
 from alx.measurement.measurement import Measurement, checked, weights_of
 from alx.methods.protocol import Feedback, Method
 from alx.multipliers import indexed
@@ -209,13 +209,6 @@ def _reach(state: DualState, seen: Measurement) -> Array:
     nearest = abs(jnp.max(start, where=present, initial=-jnp.inf))
     changes = jax.vmap(lambda value: norm(jnp.where(present, value - start, 0)))(seen.value)
     return _greatest_finite(jnp.append(changes, jnp.stack([broken, nearest])))
-
-
-def norm(tree: PyTree) -> Array:
-    """The Euclidean norm. The leaves are scaled first, since their squares could overflow or underflow."""
-    leaves = [abs(leaf).astype(float) for leaf in jax.tree.leaves(tree)]
-    scale = jnp.stack([leaf.max(initial=0) for leaf in leaves]).max()
-    return scale * optax.tree.norm([ratio(leaf, scale) for leaf in leaves])
 
 
 def _greatest_finite(sizes: Array) -> Array:

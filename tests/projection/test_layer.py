@@ -346,6 +346,6 @@ def test_it_converges_on_six_intersecting_ellipsoids_from_near_and_far():
 
     @jax.jit
     def converges(x, weights, centres):
-        return alx.project(x, inequality=lambda p: (weights * (p - centres) ** 2).sum(1) - 1)[1].converged
+        return alx.project(x, inequality=lambda p: (weights * (p[None] - centres) ** 2).sum(1) - 1)[1].converged
 
     assert all(map(converges, x, weights, centres))

@@ -496,3 +496,49 @@ def test_a_second_call_sees_a_change_inside_a_compiled_function_or_a_callback(in
     assert finish(0.9, terms, alx.at_most(1.0))[0] == 0.9
     outside["value"] = make(np.full(3, 2, np.float32))
     close(finish(0.9, terms, alx.at_most(1.0))[0], 0.5, 0.01)
+
+
+@pytest.mark.parametrize("slopes", [[2.0, 1.0, 1.0, 1.0], [1.0, 1.0, 1.0, 2.0]])
+def test_a_search_on_a_few_batches_meets_the_rows_that_they_lack(slopes):
+    def terms(w, batch):
+        return (w - 2) ** 2, alx.Measurement(w * batch["slope"], index=batch["row"])
+
+    batches = [{"slope": np.array([slope]), "row": np.array([row])} for row, slope in enumerate(slopes)]
+    w, report = finish(0.6, terms, alx.at_most(1.0, shape=4), batches=batches, search_batches=2)
+    assert report.feasible and 0.49 < w <= 0.5
+
+
+@pytest.mark.slow
+def test_a_bound_that_conflicts_with_a_projection_is_not_reached():
+    start = jnp.array([0.6, 0.48, 0.64])
+    inner = alx.projected(optax.sgd(0.1), inequality=lambda w: 0.55 - w[0])
+    state = alx.constrained(inner, lambda w: w[0], alx.at_most(0.5)).init(start)
+    w, report = finish(start, lambda w: (jnp.sum((w - 1.5 * start) ** 2), w[0]), state)
+    assert w is start and report.feasible is False
+    close(report.restoration.excess["constraint"], 0.05, 1e-3)
+
+
+@pytest.mark.slow
+def test_a_leaf_that_a_projection_freezes_stays_and_a_move_onto_it_is_a_move():
+    start, mask = {"a": 0.1, "b": 0.6, "c": 2.0}, {"a": True, "b": False, "c": True}
+    inner = alx.projected(optax.sgd(0.1), lambda p: optax.tree.norm(p) ** 2 - 1, mask=mask)
+    for bound in (0.0, 0.4):
+        state = alx.constrained(inner, lambda p: p["a"], alx.at_least(bound)).init(start)
+        p, report = finish(start, lambda p: (-p["b"] - p["c"], p["a"]), state)
+        assert report.feasible and report.restoration.moved and p["b"] == np.float32(0.6)
+        close(np.hypot(p["a"], p["c"]), 0.8)
+
+
+@pytest.mark.slow
+def test_the_state_of_an_nnx_optimizer_is_taken_as_it_is():
+    from flax import nnx
+
+    model = nnx.Linear(2, 1, use_bias=False, kernel_init=nnx.initializers.constant(0.5), rngs=nnx.Rngs(0))
+    inner = alx.projected(optax.sgd(0.1), lambda p: p["kernel"][...].sum() - 1)
+    tx = alx.constrained(inner, lambda p: p["kernel"][0, 0], alx.at_most(0.4))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    optimizer.update(model, nnx.grad(lambda model: model.kernel[...].sum())(model))
+    assert alx.report(optimizer.opt_state).feasible is False
+    close(alx.metrics(optimizer.opt_state)["constraint/value"], 0.5)
+    model, report = finish(model, lambda model: model.kernel[0, 0], optimizer.opt_state)
+    close(model.kernel[...][:, 0], [0.4, 0.6], 0.005)

@@ -380,3 +380,13 @@ def test_a_second_call_sees_a_change_in_what_terms_and_the_optimizer_read():
     assert alx.finish(4.0, terms, dual, progress=False)[0] == 4
     outside["shift"] = np.full(2, 3.0)
     close(alx.finish(4.0, terms, dual, progress=False)[0], 3, 0.01)
+
+
+def test_finishing_moves_no_leaf_that_the_optimizer_froze():
+    def terms(p):
+        return (p["head"] - 3) ** 2, p["head"] + p["body"]
+
+    optimizer = optax.selective_transform(optax.sgd(0.1), freeze_mask={"head": False, "body": True})
+    result = alx.fit(terms, {"head": 0.0, "body": 0.5}, alx.at_most(1.0, method=ASCENT), optimizer, 5, progress=False)
+    assert result.report.restoration.moved and result.params["body"] == 0.5
+    close(result.params["head"], 0.5, 0.01)

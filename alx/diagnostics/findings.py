@@ -6,7 +6,7 @@ import numpy as np
 
 from alx.diagnostics import verdicts
 from alx.diagnostics.verdicts import BINDING, UNKNOWN, VIOLATED, Evidence, Numbers, Verdict, quotient
-from alx.methods.auto import Auto, Shared, ceiling, reference
+from alx.methods.auto import Auto, ceiling, reference
 from alx.methods.learned import Network
 from alx.multipliers.history import FIFTH, level_rate
 from alx.multipliers.state import DualState
@@ -36,6 +36,17 @@ class Run:
         # An element that has since been brought inside, as by finish, needs no word on why it was outside.
         self.is_violated = (recent.status == VIOLATED) & (status >= UNKNOWN)
 
+        method, self.shared = state.method, state.shared_memory
+        if isinstance(method, Network):
+            method, self.shared = method.size, self.shared.size
+        # Under L-BFGS another rule takes the place of `auto`, which is then never updated.
+        self.auto = method if isinstance(method, Auto) and self.shared.updates > 0 else None
+        # The size of the loss's gradient over that of the constraint's, or 0 if no gradient has been read.
+        self.gradient_ratio = float(quotient(self.shared.gradient_scale, self.shared.unit)) if self.auto else 0.0
+        # How far outside its bound `auto` still holds each element. It is 0 once the approach is over.
+        allowed = reference(state.memory, self.shared) if self.auto else np.zeros(state.shape)
+        self.allowance = abs(np.asarray(allowed)).reshape(*state.shape, -1).max(-1)
+
         # The pace at which the excess falls, per length of the run, from the lags of its averages.
         h = self.history
         mean, level, latest = (verdicts.outside(state, value) for value in (h.mean, h.level, h.latest))
@@ -49,7 +60,7 @@ class Run:
         # A bound is unmet if it is broken, has been for long, and would not be met in a run of twice the length.
         may_be_overshoot = state.summary.reach > state.summary.peak  # It has been further inside than outside.
         is_late = (count >= (OVERSHOOT if may_be_overshoot else PATIENCE)) & (state.clock.updates > 0)
-        is_late &= self.excess > 2 * allowance(state)  # A value that follows auto's approach is on time.
+        is_late &= self.excess > 2 * self.allowance  # A value that follows auto's approach is on time.
         self.is_unmet = self.is_violated & (mean > 2 * h.wander) & is_late & (self.runs_to_go > 1)
 
         cap = state.method.max_multiplier
@@ -76,10 +87,9 @@ def dual_findings(runs: list[Run]) -> Iterator[str]:
     for run, explained in zip(runs, conflicting, strict=True):
         if np.any(unmet := run.is_unmet & ~explained):
             index = verdicts.worst_of(run.state, run.recent.estimate, unmet)
-            value, cause = run.recent.estimate.value[index], _cause(run, index) + _advice(run.state)
+            value, cause = run.recent.estimate.value[index], _cause(run, index) + _advice(run, index)
             yield f"{run.label(index)}: stays outside its bound, at {value:.4g}. {cause}"
-        yield from (f"{run.name}: {text}" for text in _still_tightening(run.state, run.is_violated, run.tolerance))
-        yield from (f"{run.name}: {text}" for text in _troubles(run.state))
+        yield from (f"{run.name}: {text}" for text in (*_still_tightening(run), *_troubles(run.state)))
 
 
 def _cause(run: Run, index: tuple[int, ...]) -> str:
@@ -99,7 +109,7 @@ def _cause(run: Run, index: tuple[int, ...]) -> str:
         )
     unless = "" if run.loss else " Or the multiplier is still too small. Give observe the loss to find out."
     is_near_its_worst = run.excess[index] + 2 * run.history.roughness[index] > 0.9 * run.state.summary.peak
-    if is_near_its_worst and gradient_ratio(run.state) == 0:
+    if is_near_its_worst and run.gradient_ratio == 0:
         return (
             f"It has not responded to a multiplier of {multiplier}. It may have no gradient: check that the penalty is "
             "in the loss, that a hard value has a surrogate, and that the learning rate is not 0. "
@@ -149,7 +159,7 @@ def _is_held_against_another(run: Run) -> Numbers:
     """The bound holds, but only under a λ that keeps growing, or one that is more than the loss accounts for."""
     price, status = abs(run.history.price), run.recent.status
     is_growing = (status == BINDING) & (run.multiplier > GROWING * price)
-    is_opposed = bool(not run.state.shape and 0 < OPPOSED * gradient_ratio(run.state) < price)
+    is_opposed = bool(not run.state.shape and 0 < OPPOSED * run.gradient_ratio < price)
     return is_growing | (np.isin(status, (BINDING, UNKNOWN)) & is_opposed)
 
 
@@ -172,47 +182,24 @@ def projection_findings(state: ProjectionState, rows: dict[str, Verdict]) -> Ite
         yield f"not met for the last {count} steps. {remedy}"
 
 
-def _auto_of(state: DualState) -> tuple[Auto, Shared] | None:
-    """The state's `auto` and its shared memory, if it has been in use. Under L-BFGS another rule takes its place."""
-    method, shared = state.method, state.shared_memory
-    if isinstance(method, Network):
-        method, shared = method.size, shared.size
-    return (method, shared) if isinstance(method, Auto) and shared.updates > 0 else None
-
-
-def gradient_ratio(state: DualState) -> float:
-    """The size of the loss's gradient over that of the constraint's, or 0 if no gradient has been read."""
-    found = _auto_of(state)
-    return float(found[1].gradient_scale / found[1].unit) if found and found[1].unit > 0 else 0.0
-
-
-def allowance(state: DualState) -> Numbers:
-    """How far outside its bound `auto` still holds each element. It is 0 once the approach is over."""
-    found = _auto_of(state)
-    sides = reference(state.memory, found[1]) if found else np.zeros(state.shape)
-    return abs(np.asarray(sides)).reshape(*state.shape, -1).max(-1)
-
-
-def _advice(state: DualState) -> str:
+def _advice(run: Run, index: tuple[int, ...]) -> str:
     """What to add to the finding that a bound is unmet, or "" for another method, or a λ at the user's cap."""
-    found, size = _auto_of(state), abs(np.asarray(state.side_multiplier, float))
-    if not found or size.max() >= (np.inf if state.method.max_multiplier is None else state.method.max_multiplier):
+    if run.auto is None or run.is_capped[index]:
         return ""
-    method, shared = found
-    more = f"alx.methods.auto(gain={3 * float(method.gain):.3g})"
-    if shared.steepest_slope == 0:
+    size, more = abs(run.state.side_multiplier), f"alx.methods.auto(gain={3 * float(run.auto.gain):.3g})"
+    if run.shared.steepest_slope == 0:
         return f" On values alone, auto has to guess how large λ must be: train with alx.value_and_grad, or try {more}."
-    limit = method.gain * ceiling(shared, state.side_multiplier != 0)
-    if size.any() and np.sqrt(np.mean(size[size > 0] ** 2)) >= AT_CEILING * limit:
+    limit = run.auto.gain * ceiling(run.shared, size > 0)
+    if size.any() and np.linalg.norm(size) >= AT_CEILING * limit * np.sqrt(np.count_nonzero(size)):
         return f" The multiplier is held back by auto's ceiling. If the bound can be met, {more} raises the ceiling."
     return f" To push harder, try {more}."
 
 
-def _still_tightening(state: DualState, violated: Numbers, tolerance: Numbers) -> Iterator[str]:
-    """The finding that the approach is not over, given which elements are `violated`."""
-    if (found := _auto_of(state)) and np.any(tightening := violated & (allowance(state) > tolerance)):
+def _still_tightening(run: Run) -> Iterator[str]:
+    """The finding that `auto`'s approach is not over."""
+    if np.any(tightening := run.is_violated & (run.allowance > run.tolerance)):
         yield (
             f"the bound is still being tightened: for now auto allows a violation of "
-            f"{np.max(allowance(state)[tightening]):.3g}. Train for longer, or shorten the approach with "
-            f"alx.methods.auto(approach_steps={int(found[1].updates) // 2})."
+            f"{np.max(run.allowance[tightening]):.3g}. Train for longer, or shorten the approach with "
+            f"alx.methods.auto(approach_steps={int(run.shared.updates) // 2})."
         )

@@ -105,7 +105,7 @@ def finish(
     if not is_on_projections and not kept.hold_at(kept.nearest(params)):
         raise ValueError("The constraints of projected cannot be met near this model. Check that they are consistent.")
     duals = wrappers[0][1].duals if len(wrappers) == 1 else duals
-    problem = Problem(params, kept if kept.definitions else terms, duals, confidence, mask, batches)
+    problem = Problem(params, kept if kept.movers else terms, duals, confidence, mask, batches)
 
     def show(point: Point) -> None:
         outside = np.sum(point.excess > 0)

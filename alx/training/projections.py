@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from alx import _models
 from alx._arrays import PyTree, is_inexact, nodes, norm, ratio
 from alx.projection.layer import project
-from alx.projection.problem import Mask, movable_of_kind
+from alx.projection.problem import Mask, given_constraints, movable_of_kind, problem_at
 from alx.projection.transformations import Definition, ProjectionState, state_at
 
 FARTHEST = 100  # A model that is this many times as long as its projection has run away, and is not measured.
@@ -21,13 +20,14 @@ class Projections(NamedTuple):
     """The projections in an optimizer's state. Calling this calls `terms` on the nearest model that meets them."""
 
     definitions: tuple[Definition, ...]
+    movers: tuple[Definition, ...]  # Those that read a leaf that `finish` may move, with its mask in place of theirs.
     terms: Callable[..., PyTree]
 
     def __call__(self, model: PyTree, *batch: PyTree) -> PyTree:
         return self.terms(self.nearest(model), *batch)
 
     def nearest(self, model: PyTree) -> PyTree:
-        for definition in self.definitions:
+        for definition in self.movers:
             params, state, merge = _models.split(model)
             own, options = _arguments(definition, params)
             leaves = dict(jax.tree.leaves_with_path(params) + jax.tree.leaves_with_path(_projected(own, options)))
@@ -56,8 +56,14 @@ def projections_of(opt_state: PyTree, terms: Any, model: PyTree, mask: Mask) -> 
     frozen = {path for one in definitions for path, may_move in jax.tree.leaves_with_path(one.mask) if not may_move}
     flags = zip(jax.tree.leaves_with_path(params), movable_of_kind(mask, params, jnp.floating), strict=True)
     free = jax.tree.unflatten(jax.tree.structure(params), [flag and path not in frozen for (path, _), flag in flags])
-    kept = tuple(replace(one, movable=tuple(jax.tree.leaves(_arguments(one, free)[0]))) for one in definitions)
-    return Projections(kept, terms), free
+    movers = []
+    for one in definitions:
+        movable = tuple(jax.tree.leaves(_arguments(one, free)[0]))
+        constraints = given_constraints(equality=one.equality, inequality=one.inequality)
+        read = problem_at(_arguments(one, params)[0], list(one.movable), constraints, (), None).positions
+        if any(movable[i] for i in read):
+            movers.append(replace(one, movable=movable))
+    return Projections(tuple(definitions), tuple(movers), terms), free
 
 
 def _projected(params: PyTree, options: dict) -> PyTree:

@@ -542,3 +542,11 @@ def test_the_state_of_an_nnx_optimizer_is_taken_as_it_is():
     close(alx.metrics(optimizer.opt_state)["constraint/value"], 0.5)
     model, report = finish(model, lambda model: model.kernel[0, 0], optimizer.opt_state)
     close(model.kernel[...][:, 0], [0.4, 0.6], 0.005)
+
+
+def test_a_mask_may_freeze_all_that_a_projection_reads():
+    start = {"unit": jnp.array([0.6, 0.8]), "head": jnp.array(1.2)}
+    inner = alx.projected(optax.sgd(0.1), lambda p: p["unit"] @ p["unit"] - 1)
+    state = alx.constrained(inner, lambda p: p["head"], alx.at_most(1.0)).init(start)
+    p, report = finish(start, lambda p: p["head"], state, mask={"unit": False, "head": True})
+    assert report.feasible and "projection" in report.constraints and 0.99 < p["head"] <= 1

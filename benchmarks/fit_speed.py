@@ -35,6 +35,11 @@ def cpu_time(function):
     return time.process_time() - start, result
 
 
+def uncompiled_time(function):
+    jax.clear_caches()
+    return cpu_time(function)[0]
+
+
 def first_call():
     """A linear classifier under equalised odds, trained and finished, with all of its compilation."""
     data, _ = adult_data.load()
@@ -74,12 +79,12 @@ def by_fit(terms, params, duals, optimizer, data, batch_size, steps):
 
 
 def steps():
-    """Training alone, once compiled: `fit`'s loop with its history, against the scan."""
+    """Training alone: `fit`'s loop with its history, against the scan. A first call includes the compilation."""
     data = jax.device_put(adult_data.load()[0])
     weights = adult.model.init(jax.random.key(0), data.features[:1])
     mlp = adult.terms, weights, {"gap": alx.between(-0.02, 0.02)}, adult.tx
     jobs = {"linear": linear_job(data), "MLP": mlp}
-    print("| Model | Batch | Steps | Scan, ms a step | fit against the scan |")
+    print("| Model | Batch | Steps | Scan, ms a step | fit against the scan | On a first call |")
     for name, size, length in (
         ("linear", 256, STEPS),
         ("linear", 256, 20_000),
@@ -87,8 +92,10 @@ def steps():
         ("MLP", 1024, STEPS),
     ):
         cases = [way(*jobs[name], data, size, length) for way in (by_hand, by_fit)]
+        first_scan, first_fit = np.min([[uncompiled_time(case) for case in cases] for _ in range(2)], 0)
         scan, fit = np.array([[cpu_time(case)[0] for case in cases] for _ in range(ROUNDS + 1)])[1:].T
-        print(f"| {name} | {size} | {length} | {1e3 * np.median(scan) / length:.3f} | {np.median(fit / scan):.2f}× |")
+        ratios = f"{np.median(fit / scan):.2f}× | {first_fit / first_scan:.2f}×"
+        print(f"| {name} | {size} | {length} | {1e3 * np.median(scan) / length:.3f} | {ratios} |")
 
 
 def tries():
@@ -96,7 +103,7 @@ def tries():
     from benchmarks.jobs import held_out, scoring, training
 
     print("| Job | Seed | Setting chosen | Feasible | Quality | Violation | Marks missed |")
-    for seed, name in itertools.product(range(3, 6), held_out.JOBS):  # Seeds 0 to 2 were seen while fit was built.
+    for seed, name in itertools.product(range(3, 9), held_out.JOBS):  # Seeds 0 to 2 were seen while fit was built.
         job, (first, key) = scoring.job_named(name), jax.random.split(jax.random.key(seed))
 
         def draw(params, key, step, job=job):  # Unlike the job's own loop, fit draws anew for every gradient step.

@@ -51,15 +51,15 @@ def interval(measurement: Measurement, alpha: float, name: str = "measurement") 
         low, high = value - margin, value + margin
     elif measured.tally is not None:
         if not np.all(agrees(measured.tally, measured.value, None, None)):
-            raise ValueError(f"{name} no longer has the value of its rate or mean. {_REMEDY}")
+            raise ValueError(f"{name} no longer has the value of its rate or mean. {REMEDY}")
         low, high = np.where(np.isfinite(value), _ends(*_moments(measured), float(alpha)), value)
     else:
-        raise ValueError(f"{name} does not say how uncertain it is. {_REMEDY}")
+        raise ValueError(f"{name} does not say how uncertain it is. {REMEDY}")
     absent, shape = np.asarray(weights_of(measured) == 0), np.shape(given.value)
     return np.where(absent, -np.inf, low).reshape(shape), np.where(absent, np.inf, high).reshape(shape)
 
 
-_REMEDY = (
+REMEDY = (
     "Use a rate from alx.rates as it comes, or alx.mean(per_example_values), or "
     "alx.Measurement(value, standard_error=...), with 0 for a value that is exact."
 )

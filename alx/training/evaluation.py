@@ -45,6 +45,7 @@ class Point(NamedTuple):
     weight: np.ndarray
     factor: np.ndarray
     resolution: np.ndarray  # 1/n for a rate over n rows, and 0 for other values.
+    extremes: list[np.intp]  # For each constraint, the batch on which its total is greatest in size.
 
 
 class Problem:
@@ -106,7 +107,8 @@ class Problem:
         excess = np.where(np.isfinite([self.floor, self.ceiling]) & ~is_absent, excess + self.shift, -np.inf)
         total, weight, rows, _ = np.sum(sums, 0, float)
         weight, resolution = np.where(weight == 0, np.inf, weight), np.where(rows > 0, 1 / rows, 0)
-        return Point(x, loss, values, excess, total / weight, weight, sums[0][3], resolution)
+        extremes = [np.argmax([abs(one[0, own]).max() for one in sums]) for own in self.elements.values()]
+        return Point(x, loss, values, excess, total / weight, weight, sums[0][3], resolution, extremes)
 
     def gradient(self, point: Point, of_loss: float, of_means: np.ndarray | float) -> np.ndarray:
         """The gradient of a weighted sum of the loss and the means."""
@@ -115,35 +117,38 @@ class Problem:
         pairs = zip(self.batches, of_loss * self.rows / self.rows.sum(), strict=True)
         return functools.reduce(np.add, (self.flat(_vjp(*self.given, free, *pair, of_sums)) for pair in pairs))
 
-    def check_means(self, origin: Point) -> None:
+    def check_means(self, point: Point) -> None:
         """Refuse a plain value that is not a mean over rows, such as a sum or a maximum, since it would be averaged.
 
-        If some of a batch's rows are replaced, a mean changes by their share of the change in their own mean. Here the
-        first half is replaced by the last rows, and then by zeros. Noise that `terms` adds to each row cancels.
+        Each is tried on the batch where it is greatest, because a hinge such as relu(x) may be 0 on all the others.
         """
-        plain = [name for name, m in zip(self.states, origin.values, strict=True) if m.tally is m.index is None]
-        batch, rows, half = self.batches[self.rows.argmax()], self.rows.max(), self.rows.max() // 2
-        if not (plain and half and self.batches[1:]):
-            return
-
-        def totals_with(first: Callable[[Any], Any], end: int) -> np.ndarray:
-            """Each value times the number of rows, on the `first` half and the batch's other rows up to `end`."""
-            new = jax.tree.map(lambda x: jnp.concatenate([first(x), x[half:end]]) if _length(x) == rows else x, batch)
-            return np.asarray(_measure(*self.given, self.free, new)[1])[0, :, 0]
-
-        firsts = (lambda x: x[:half]), (lambda x: x[-half:]), (lambda x: np.zeros_like(x[:half]))
-        totals = np.array([[totals_with(first, end) for first in firsts] for end in (half, rows)], float)
-        error = abs(np.subtract(*np.diff(totals, axis=1)))
-        rounding = max(SUM_ROUNDING, 4 * float(_measure(*self.given, self.free, batch)[3]))
-        for name in plain:
-            own = self.elements[name]
-            if np.any(error[:, own] > rounding * np.nanmax(abs(totals[..., own]), initial=0)):
+        for name, m, extreme in zip(self.states, point.values, point.extremes, strict=True):
+            is_pooled = m.tally is m.index is None and len(self.batches) > 1 and self.rows[extreme] > 1
+            if is_pooled and not self._is_mean(name, self._leaves(point.x), self.batches[extreme]):
                 raise ValueError(
                     f"The value of {name} is not a mean over the rows of a batch, so its batches cannot be pooled. "
                     "For a sum, return the mean times the number of rows in all the data. For a maximum, return "
                     "alx.Measurement(per_row_values, index=row_numbers); for a mean over some of the rows, "
                     "alx.mean(per_row_values, mask=...). Or give all the data as one batch."
                 )
+
+    def _is_mean(self, name: str, free: dict[int, Array], batch: tuple) -> bool:
+        """If some of a batch's rows are replaced, a mean changes by their share of the change in their own mean.
+
+        Here the first half is replaced by the last rows, and then by zeros. Noise that `terms` adds to a row cancels.
+        """
+        rows, half = _rows(batch), _rows(batch) // 2
+
+        def totals_with(first: Callable[[Any], Any], end: int) -> np.ndarray:
+            """Each value times the number of rows, on the `first` half and the batch's other rows up to `end`."""
+            new = jax.tree.map(lambda x: jnp.concatenate([first(x), x[half:end]]) if _length(x) == rows else x, batch)
+            return np.asarray(_measure(*self.given, free, new)[1])[0, self.elements[name], 0]
+
+        firsts = (lambda x: x[:half]), (lambda x: x[-half:]), (lambda x: np.zeros_like(x[:half]))
+        totals = np.array([[totals_with(first, end) for first in firsts] for end in (half, rows)], float)
+        error = abs(np.subtract(*np.diff(totals, axis=1)))
+        rounding = max(SUM_ROUNDING, 4 * float(_measure(*self.given, free, batch)[3]))
+        return not np.any(error > rounding * np.nanmax(abs(totals), initial=0))
 
     def flat(self, leaves: dict[int, Array]) -> np.ndarray:
         return np.concatenate([np.asarray(leaf, self.dtype).ravel() for leaf in leaves.values()])

@@ -124,7 +124,8 @@ def finish(
             nearest = _solve(last := _equilibrated(search), show)
         has_margin = last.problem is problem and not kept.definitions
         nearest, formats = _with_margin(last, nearest) if has_margin else (nearest, ())
-        reached = search.violation(nearest) == 0
+        if (reached := search.violation(nearest) == 0) and nearest is not origin:
+            problem.check_means(nearest)  # A maximum looks like a mean where all the rows are equal, as they may start.
         show(nearest)
         conflicts = [] if reached or confidence else _conflicts(last)
     point = nearest if reached else origin

@@ -26,9 +26,10 @@ from alx._wrappers import ConstrainedState
 from alx.diagnostics.reporting import Report, aligned, report
 from alx.diagnostics.rule import alpha_of, named_states, tolerance_of
 from alx.diagnostics.tracking import metrics
+from alx.measurement.uncertainty import REMEDY
 from alx.methods.auto import Auto, auto
 from alx.multipliers.gradients import checked_result, pooled_loss, value_and_grad
-from alx.multipliers.state import DualState
+from alx.multipliers.state import DualState, pair_up
 from alx.training.evaluation import fingerprint
 from alx.training.finish import finish
 from alx.wrappers.constrained import constrained
@@ -165,7 +166,7 @@ def fit(
     key = jax.random.key(key or 0) if isinstance(key, int | np.integer | None) else key
     settings = _settings(job, duals, tries)
     if confidence is not None:
-        alpha_of(duals, confidence)  # This refuses a bad confidence before the run, not after it.
+        _check_claim(job, params, duals, (key, jnp.array(0), sample), confidence)
     arrays, results = jax.device_put(arrays), []
     with tqdm(total=tries * job.steps, unit="step", disable=not progress) as bar:
         for setting in settings:
@@ -188,7 +189,8 @@ class Frontier(tuple[Fit, ...]):
         bounds: That constraint's bound in each set. Of several numbers, the last that differs: `high`, for `between`.
         losses: Each result's `loss`.
         feasible: Whether each model is shown to meet its bounds.
-        slopes: The change in loss per unit of bound from each set to the next; NaN unless both are feasible.
+        slopes: The change in loss per unit of bound from each set to the next. It is NaN unless both are feasible, and
+            every bound that differs between them does so by the same amount.
     """
 
     def __init__(self, results: Sequence[Fit]) -> None:
@@ -198,8 +200,9 @@ class Frontier(tuple[Fit, ...]):
         self.bounds = bounds[self.name][:, np.argmax(np.ptp(bounds[self.name], axis=0) > 0)]
         self.losses = np.array([result.loss for result in results])
         self.feasible = np.array([bool(result.report) for result in results])
-        changes = np.diff(self.bounds)
-        self.slopes = np.diff(np.where(self.feasible, self.losses, np.nan)) / np.where(changes == 0, np.nan, changes)
+        changes, moves = np.diff(self.bounds), abs(np.diff(np.hstack(list(bounds.values())), axis=0))
+        is_one_move = (changes != 0) & (np.isclose(moves.T, abs(changes), 1e-3, 0) | (moves.T == 0)).all(0)
+        self.slopes = np.diff(np.where(self.feasible, self.losses, np.nan)) / np.where(is_one_move, changes, np.nan)
 
     def __repr__(self) -> str:
         rows: list[tuple[str, ...]] = [(name := self.name, "value", "loss", "slope", "feasible")]
@@ -271,6 +274,15 @@ def _held_out(held_out: PyTree, data: PyTree, confidence: float | None) -> PyTre
             if hasattr(new, "columns") and hasattr(old, "columns") and list(new) != list(old):
                 raise ValueError(f"held_out{keystr(path)} has the columns {list(new)}, but data has {list(old)}.")
     return _as_arrays("held_out", held_out)
+
+
+def _check_claim(job: Job, params: PyTree, duals: PyTree, piece: PyTree, confidence: float) -> None:
+    """Refuse a claim that `finish` would refuse, before the run and not after it."""
+    alpha_of(duals, confidence)
+    _, values = jax.eval_shape(lambda parts, piece: job(job.merge(*parts), piece), _models.split(params)[:2], piece)
+    for name, _, value in pair_up(duals, values, "The value")[0]:
+        if getattr(value, "tally", None) is getattr(value, "standard_error", None) is None:
+            raise ValueError(f"{name} does not say how uncertain it is. {REMEDY}")
 
 
 def _settings(job: Job, duals: PyTree, tries: int) -> list[dict[str, Any]]:
@@ -362,7 +374,10 @@ def _step(job: Job, run: Run, batch: PyTree, key: Array, number: Array) -> tuple
         optimizer = constrained(job.optimizer, lambda at: terms_at(at)[1], run.state.duals)
         updates, state = optimizer.update(grads, run.state, run.trainable, **extra)
     else:
-        loss, grads, duals = value_and_grad(terms)(model, run.state.duals, num_examples=job.batch_size)
+        cadence: dict[str, Any] = {"num_examples": job.batch_size}
+        for _, accumulating in nodes(run.state, optax.MultiStepsState):  # λ moves once for each move of the model.
+            cadence |= {"update_examples": 0, "force": accumulating.mini_step == 0}
+        loss, grads, duals = value_and_grad(terms)(model, run.state.duals, **cadence)
         updates, opt_state = job.optimizer.update(optax.tree.conj(grads), run.state.inner_state, run.trainable)
         state = run.state._replace(duals=duals, inner_state=opt_state)
     return Run(optax.apply_updates(run.trainable, updates), _models.split(model)[1], state), loss
@@ -398,7 +413,7 @@ def _rank(result: Fit) -> tuple[bool, int, float, float]:
 
 def _finish(job: Job, result: Fit, first: PyTree, arrays: PyTree, key: Array, confidence: float | None) -> Fit:
     """`finish` on the arrays, or on samples if there are none. Nothing here may lose the trained model."""
-    why, state = _why_stopped(result, arrays), ConstrainedState(result.duals, jnp.int32(0), result.opt_state)
+    why, state = _why_stopped(job, result, arrays, key), ConstrainedState(result.duals, jnp.int32(0), result.opt_state)
     if not result.stopped and jax.tree.leaves(result.duals):
         try:
             pieces = [(key, np.array(i), rows) for i, rows in enumerate(_pieces(job, arrays))]
@@ -413,8 +428,9 @@ def _finish(job: Job, result: Fit, first: PyTree, arrays: PyTree, key: Array, co
     verdict = report(state)
     if why:
         verdict = replace(verdict, findings=(f"The model is not finished, because {why}", *verdict.findings))
-    if confidence is not None:  # The last steps of training say nothing about new data.
-        unknown: Any = {"status": "unknown", "counts": {}, "reason": "It was not judged on held_out."}
+    # The last minibatches say nothing about new data, nor about a value that finish could not measure on all the rows.
+    if confidence is not None or (why and not result.stopped and job.batch_size < job.rows):
+        unknown: Any = {"status": "unknown", "counts": {}, "reason": "It was not judged on all the data."}
         verdict = replace(verdict, constraints={name: replace(v, **unknown) for name, v in verdict.constraints.items()})
     return replace(result, report=verdict)
 
@@ -449,12 +465,17 @@ def _for_samples(duals: PyTree, count: int) -> dict[str, Any]:
     return {"search_batches": SEARCHED, "tolerance": tolerance}
 
 
-def _why_stopped(result: Fit, arrays: PyTree) -> str:
+def _why_stopped(job: Job, result: Fit, arrays: PyTree, key: Array) -> str:
     if result.stopped != "diverged":
         return result.stopped and "the run was interrupted."
     for path, array in jax.tree.leaves_with_path(arrays):
         if is_inexact(array) and not np.isfinite(array).all():
             return f"data{keystr(path)} holds NaN or infinity. Drop or fill those entries."
+    try:  # Under jit, a group or a label out of range can only give NaN. Outside jit, the rate says what is wrong.
+        for rows in _pieces(job, arrays) if arrays is not None else ():
+            job(job.merge(*_models.split(result.params)[:2]), (key, jnp.array(0), jax.device_put(rows)))
+    except ValueError as error:
+        return f"terms refuses the data: {error}"
     step = result.history["step"][np.argmin(np.append(np.isfinite(result.history["loss"][:-1]), False))]
     remedy = "Lower the learning rate or clip the gradient, and check terms for a logarithm, root or division at 0."
     return f"training diverged by step {step}. An earlier model is returned. {remedy}"
@@ -465,6 +486,12 @@ def _as_arrays(name: str, data: PyTree) -> PyTree:
 
     def convert(path: tuple[Any, ...], leaf: Any) -> Any:
         array = leaf if isinstance(leaf, Array) else np.asarray(leaf)
+        if (
+            isinstance(array, np.ndarray)
+            and array.dtype.kind in "iu"
+            and np.any(array != array.astype(jnp.result_type(array)))
+        ):
+            raise ValueError(f"{name}{keystr(path)} holds integers that 32 bits cannot. Shift, scale or encode them.")
         if isinstance(array, Array) or array.dtype.kind not in "OSUTMm":
             return array
         if not all(issubclass(kind, int | float | np.number | np.bool_) for kind in set(map(type, array.flat))):

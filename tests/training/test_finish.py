@@ -550,3 +550,16 @@ def test_a_mask_may_freeze_all_that_a_projection_reads():
     state = alx.constrained(inner, lambda p: p["head"], alx.at_most(1.0)).init(start)
     p, report = finish(start, lambda p: p["head"], state, mask={"unit": False, "head": True})
     assert report.feasible and "projection" in report.constraints and 0.99 < p["head"] <= 1
+
+
+@pytest.mark.parametrize(
+    "value, start, dual",
+    [
+        (lambda q: jax.nn.relu(q - 35).sum(), 1.0, alx.at_most(2.0)),
+        (lambda q: jax.nn.relu(q - 35).max(), 1.0, alx.at_most(2.0)),
+        (jnp.min, 0.0, alx.at_least(1.0)),
+    ],
+)
+def test_a_sum_or_an_extreme_that_is_flat_on_the_first_batch_or_at_the_start_is_refused(value, start, dual):
+    with pytest.raises(ValueError, match="not a mean over the rows"):
+        finish(start, lambda w, x: value(w * x), dual, batches=list(np.arange(1.0, 41).reshape(5, 8)))

@@ -179,11 +179,14 @@ def test_a_projected_optimizer_needs_no_multiplier():
 
 
 @pytest.mark.slow
-def test_a_model_that_finish_refuses_is_returned_with_the_reason_and_no_claim():
-    dual = alx.at_most(100.0, method=ASCENT)
-    result = alx.fit(regression, jnp.zeros(3), dual, optax.sgd(0.2), 99, (X, Y), held_out=(X, Y), confidence=0.9)
-    close(result.params, np.linalg.lstsq(X, Y)[0], 1e-4)
-    assert result.report.feasible is None and "alx.mean" in result.report.findings[0]
+def test_a_model_that_finish_refuses_is_returned_with_the_reason_and_no_claim(monkeypatch):
+    def terms(w, batch):
+        return regression(w, batch)[0], jnp.max(batch[0] @ w)
+
+    monkeypatch.setattr("alx.training.fit.MEMORY", 1)
+    result = alx.fit(terms, jnp.zeros(3), alx.at_most(100.0, method=ASCENT), optax.sgd(0.1), 90, (X, Y), batch_size=50)
+    assert "finish refused it" in result.report.findings[0] and result.report.feasible is None
+    close(result.params, np.linalg.lstsq(X, Y)[0], 0.1)
 
 
 @pytest.mark.slow
@@ -275,7 +278,11 @@ def test_a_diverging_run_stops_early_with_a_finite_model():
 @pytest.mark.slow
 def test_nan_in_the_data_is_named_and_no_claim_is_made():
     data, dual = (X, np.where(np.arange(len(Y)) == 7, np.nan, Y)), alx.at_most(100.0, method=ASCENT)
-    result = alx.fit(regression, jnp.zeros(3), dual, optax.sgd(0.1), 900, data, held_out=(X, Y), confidence=0.9)
+
+    def terms(w, batch):
+        return regression(w, batch)[0], alx.mean(batch[0] @ w)
+
+    result = alx.fit(terms, jnp.zeros(3), dual, optax.sgd(0.1), 900, data, held_out=(X, Y), confidence=0.9)
     assert "holds NaN" in result.report.findings[0] and not result.report
 
 
@@ -390,3 +397,39 @@ def test_finishing_moves_no_leaf_that_the_optimizer_froze():
     result = alx.fit(terms, {"head": 0.0, "body": 0.5}, alx.at_most(1.0, method=ASCENT), optimizer, 5, progress=False)
     assert result.report.restoration.moved and result.params["body"] == 0.5
     close(result.params["head"], 0.5, 0.01)
+
+
+def test_integers_that_would_wrap_around_are_refused():
+    with pytest.raises(ValueError, match="integers that 32 bits cannot"):
+        alx.fit(lambda w, t: (w**2, w * t.mean()), 1.0, alx.at_most(1.0), optax.sgd(0.1), 5, np.array([1, 2**40]))
+
+
+def test_a_claim_about_a_plain_value_is_refused_before_training():
+    with pytest.raises(ValueError, match="does not say how uncertain.*standard_error"):
+        alx.fit(lambda w, x: (w**2, w), 1.0, alx.at_most(1.0), optax.sgd(0.1), 10**9, Y, held_out=Y, confidence=0.9)
+
+
+@pytest.mark.slow
+def test_a_group_out_of_range_is_named_as_the_cause():
+    def terms(w, groups):
+        return w**2, alx.rates.demographic_parity(w * groups, groups)
+
+    result = alx.fit(terms, 1.0, alx.between(-0.1, 0.1), optax.sgd(0.1), 5, np.array([1, 2, 1, 2]), progress=False)
+    assert "groups must be whole numbers from 0 to 1" in result.report.findings[0]
+
+
+@pytest.mark.slow
+def test_under_multi_steps_the_multiplier_moves_with_the_model_and_finds_the_price():
+    """The least (w − 3)² with w ≤ 1 has the price 4."""
+    optimizer = optax.MultiSteps(optax.adam(optax.cosine_decay_schedule(0.05, 1000)), 8)
+    result = alx.fit(lambda w: ((w - 3) ** 2, w), 0.0, alx.at_most(1.0), optimizer, 8000, progress=False)
+    assert result.duals.clock.updates == 1000
+    close(result.duals.multiplier, 4, 0.02)
+
+
+@pytest.mark.slow
+def test_a_frontier_has_no_slope_where_bounds_change_by_different_amounts():
+    sets = [alx.at_most(bounds, method=ASCENT) for bounds in ([1.0, 1.0], [2.0, 2.0], [0.0, 2.5])]
+    found = alx.frontier(lambda w: (jnp.sum((w - 3) ** 2), w), np.zeros(2), sets, optax.sgd(0.1), 500, progress=False)
+    close(found.slopes[0], -6, 0.01)
+    assert np.isnan(found.slopes[1])

@@ -89,6 +89,7 @@ def steps():
         ("linear", 256, STEPS),
         ("linear", 256, 20_000),
         ("MLP", 256, STEPS),
+        ("MLP", 256, 20_000),
         ("MLP", 1024, STEPS),
     ):
         cases = [way(*jobs[name], data, size, length) for way in (by_hand, by_fit)]

@@ -150,6 +150,22 @@ def small():
     compare_all("MLP, batch 256", Job(MLP(160), (256, 96)), 50, 60, ("auto", "rectified", "phr", "lagrangian", "pid"))
 
 
+def scanned():
+    """The small step, 50 times in one call, so that dispatch no longer counts. Each step has its own batch."""
+    job = Job(MLP(160), (256, 96))
+
+    def in_scan(case):
+        batches = jax.tree.map(lambda x: jnp.stack([jnp.roll(x, i, 1) for i in range(50)]), case.batch)
+        return Case(
+            lambda state, xs: jax.lax.scan(lambda s, x: (case.step(s, x), None), state, xs)[0], case.state, batches
+        )
+
+    cases = {"hand-written multiplier": job.by_hand(), "auto": job.method("auto")}
+    cases["value_and_grad"] = job.in_one_call(int(np.argmin(is_reading_due(jnp.arange(3000)))))
+    pairs = [(name, "hand-written multiplier") for name in list(cases)[1:]]
+    compare("MLP, 50 steps in a scan", {name: in_scan(case) for name, case in cases.items()}, pairs, 1, 60)
+
+
 def compilation():
     """A step so small that the constraint is nearly all of it. JAX's caches are emptied before each one."""
     job = Job(MLP(8), (16, 4))
@@ -214,4 +230,4 @@ def cooper():
 
 
 if __name__ == "__main__":
-    timing.main(__doc__, small, compilation, named, large, growth, indexed, cooper)
+    timing.main(__doc__, small, scanned, compilation, named, large, growth, indexed, cooper)

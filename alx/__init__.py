@@ -19,7 +19,8 @@ from alx.projection.layer import Outcome, project
 from alx.projection.transformations import ProjectionState, project_gradient, projected
 from alx.rates.means import mean
 from alx.training.finish import finish
-from alx.training.fit import Fit, Frontier, fit, frontier
+from alx.training.fit import Fit, fit
+from alx.training.frontier import Frontier, frontier
 from alx.wrappers.constrained import constrained
 
 __all__ = [

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from alx.training.fit import Fit, Frontier
+from alx.training.fit import Fit
+from alx.training.frontier import Frontier
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -102,7 +102,7 @@ def weights_of(measured: Measurement) -> Array:
 def with_statistics(measured: Measurement, statistics: Statistics) -> Measurement:
     """A copy whose value, surrogate and weight are those of `statistics`."""
     value, surrogate, weight = evaluate(statistics)
-    count = jax.tree.map(lambda count: jnp.full_like(value, count.max()), measured.logit_count)
+    count = jax.tree.map(lambda count: jnp.broadcast_to(count.max(), value.shape), measured.logit_count)
     return measured.replace(value=value, surrogate=surrogate, weight=weight, tally=statistics, logit_count=count)
 
 

@@ -65,9 +65,9 @@ class Definition:
 
     equality: ConstraintFn | None = dataclasses.field(compare=False)
     inequality: ConstraintFn | None = dataclasses.field(compare=False)
-    identities: tuple[Any, ...]  # What the two functions are compared by.
-    structure: Any = dataclasses.field(compare=False)  # That of the parameters, which NNX unwraps after `init`.
-    movable: tuple[bool, ...]  # For each of their leaves.
+    identities: tuple[Any, ...]  # What the two functions and the mask are compared by.
+    structure: Any = dataclasses.field(compare=False)  # That of the parameters. NNX and Optax may wrap them for `init`.
+    movable: tuple[bool, ...] = dataclasses.field(compare=False)  # For each of their leaves.
 
     @property
     def mask(self) -> PyTree:
@@ -209,7 +209,7 @@ def _transformation(
     _checks.positive_integers(max_iterations=max_iterations)
 
     def definition(params: PyTree) -> Definition:
-        identities = _identity(equality), _identity(inequality)
+        identities = tuple(map(_identity, (equality, inequality, *jax.tree.leaves(mask))))
         movable = tuple(movable_of_kind(mask, params, jnp.number))
         return Definition(equality, inequality, identities, jax.tree.structure(params), movable)
 

@@ -46,7 +46,7 @@ class Projections(NamedTuple):
 def projections_of(opt_state: PyTree, terms: Any, model: PyTree, mask: Mask) -> tuple[Projections, Mask]:
     """The projections in `opt_state`, and the mask of the leaves that neither `mask` nor any of them freezes."""
     params, states = _models.split(model)[0], [state for _, state in nodes(opt_state, ProjectionState)]
-    definitions = [state.definition for state in states if state.definition and state.is_defined]
+    definitions = [s.definition for s in states if s.is_defined and s.definition and s.definition.movable]
     if len(definitions) < len(states):
         raise ValueError(
             "finish cannot call the constraint of projected, as that needs constraint_args or is not the "

@@ -157,7 +157,7 @@ def test_projections_built_alike_have_states_of_one_type():
     assert state(1.0) == state(1.0) != state(2.0)
 
 
-@pytest.mark.parametrize("change", ["arguments", "function", "pickle"])
+@pytest.mark.parametrize("change", ["arguments", "function", "pickle", "map_params"])
 def test_a_projection_whose_state_lacks_its_present_constraint_is_refused(change):
     def built(constraint):
         return alx.projected(optax.identity(), constraint)
@@ -166,6 +166,7 @@ def test_a_projection_whose_state_lacks_its_present_constraint_is_refused(change
     state = {
         "arguments": lambda: jax.jit(tx.update)(w, tx.init(w), w, constraint_args=(2.0,))[1],
         "function": lambda: jax.jit(built(lambda w: w.sum() - 2).update)(w, tx.init(w), w)[1],
+        "map_params": lambda: optax.tree.map_params(tx, lambda x: x, tx.init(w)),
         "pickle": lambda: pickle.loads(pickle.dumps(tx.init(w))),
     }[change]()
     with pytest.raises(ValueError, match="constraint of projected.*alx.project"):

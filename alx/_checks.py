@@ -48,9 +48,9 @@ def flag(name: str, value: Any) -> bool:
 
 
 def positive_integers(**arguments: Any) -> None:
-    """Refuse any of the arguments that is neither None nor an integer above 0."""
+    """Refuse any of the arguments that is not an integer above 0."""
     for name, given in arguments.items():
-        if given is not None and (not isinstance(given, int | np.integer) or given < 1):
+        if not isinstance(given, int | np.integer) or given < 1:
             raise ValueError(f"{name} must be a positive integer, but got {given!r}.")
 
 

@@ -104,7 +104,7 @@ def tries():
     from benchmarks.jobs import held_out, scoring, training
 
     print("| Job | Seed | Setting chosen | Feasible | Quality | Violation | Marks missed |")
-    for seed, name in itertools.product(range(3, 9), held_out.JOBS):  # Seeds 0 to 2 were seen while fit was built.
+    for seed, name in itertools.product(range(3, 9), held_out.JOBS):  # Seeds 0 to 2 were used to design fit.
         job, (first, key) = scoring.job_named(name), jax.random.split(jax.random.key(seed))
 
         def draw(params, key, step, job=job):  # Unlike the job's own loop, fit draws anew for every gradient step.

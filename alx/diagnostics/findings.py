@@ -87,7 +87,7 @@ def dual_findings(runs: list[Run]) -> Iterator[str]:
     for run, explained in zip(runs, conflicting, strict=True):
         if np.any(unmet := run.is_unmet & ~explained):
             index = verdicts.worst_of(run.state, run.recent.estimate, unmet)
-            value, cause = run.recent.estimate.value[index], _cause(run, index) + _advice(run, index)
+            value, cause = run.recent.estimate.value[index], _cause(run, index) + _advice(run)
             yield f"{run.label(index)}: stays outside its bound, at {value:.4g}. {cause}"
         yield from (f"{run.name}: {text}" for text in (*_still_tightening(run), *_troubles(run.state)))
 
@@ -182,15 +182,16 @@ def projection_findings(state: ProjectionState, rows: dict[str, Verdict]) -> Ite
         yield f"not met for the last {count} steps. {remedy}"
 
 
-def _advice(run: Run, index: tuple[int, ...]) -> str:
+def _advice(run: Run) -> str:
     """What to add to the finding that a bound is unmet, or "" for another method, or a λ at the user's cap."""
-    if run.auto is None or run.is_capped[index]:
+    if run.auto is None or run.is_capped.any():
         return ""
-    size, more = abs(run.state.side_multiplier), f"alx.methods.auto(gain={3 * float(run.auto.gain):.3g})"
+    size = abs(np.asarray(run.state.side_multiplier, float))
+    more = f"alx.methods.auto(gain={3 * float(run.auto.gain):.3g})"
     if run.shared.steepest_slope == 0:
         return f" On values alone, auto has to guess how large λ must be: train with alx.value_and_grad, or try {more}."
-    limit = run.auto.gain * ceiling(run.shared, size > 0)
-    if size.any() and np.linalg.norm(size) >= AT_CEILING * limit * np.sqrt(np.count_nonzero(size)):
+    limit = run.auto.gain * ceiling(run.shared, run.state.side_multiplier != 0)
+    if size.any() and np.sqrt(np.mean(size[size > 0] ** 2)) >= AT_CEILING * limit:
         return f" The multiplier is held back by auto's ceiling. If the bound can be met, {more} raises the ceiling."
     return f" To push harder, try {more}."
 

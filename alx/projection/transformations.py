@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import gc
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -206,7 +207,7 @@ def _transformation(
 ) -> optax.GradientTransformationExtraArgs:
     constraints = given_constraints(equality=equality, inequality=inequality)
     inner = _wrappers.inner_optimizer(optimizer)
-    _checks.positive_integers(max_iterations=max_iterations)
+    _checks.require(operator.index(max_iterations) > 0, "max_iterations", max_iterations, "above 0")
 
     def definition(params: PyTree) -> Definition:
         identities = tuple(map(_identity, (equality, inequality, *jax.tree.leaves(mask))))
@@ -237,6 +238,7 @@ def _transformation(
             with jax.default_matmul_precision(own_precision):
                 updates, new_state = inner.update(grads, inner_state, params, **extra_args)
             updates = optax.tree.cast_like(freeze(updates, movable), nothing)
+            # This norm overflows for an update so long that the step will be skipped. It must not stay in the momentum.
             length = optax.tree.norm(optax.tree.cast(updates, jnp.result_type(float)))
             return updates, select(jnp.isfinite(length), new_state, inner_state)
 

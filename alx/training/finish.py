@@ -99,7 +99,7 @@ def finish(
         raise TypeError("finish was given traced values. Call it outside jit; inside, use alx.project.")
     if not callable(terms):
         raise TypeError(f"terms must be a function of params, but got a {type(terms).__name__}.")
-    _checks.positive_integers(search_batches=search_batches)
+    _checks.positive_integers(search_batches=1 if search_batches is None else search_batches)
     kept, mask = projections_of(duals, terms, params, mask)
     is_on_projections, wrappers = kept.hold_at(params), nodes(duals, ConstrainedState)
     if not is_on_projections and not kept.hold_at(kept.nearest(params)):
@@ -359,9 +359,11 @@ def _solve_on_part(search: Search, count: int, show: Callable[[Point], None]) ->
         part = search.problem.part(count, point.x, point.excess + search.tolerance + aim)
         start = part.at(point.x)
         if np.any((point.excess > 0) & np.isinf(start.excess)):  # The part lacks a row or a group that is outside.
-            return _solve(local := _equilibrated(search), show), local
+            whole = _equilibrated(search)
+            return _solve(whole, show), whole
         start = start._replace(excess=start.excess - search.tolerance)
-        found = _solve(local := _equilibrated(replace(search, problem=part, origin=start)), show)
+        local = _equilibrated(replace(search, problem=part, origin=start))
+        found = _solve(local, show)
         before, point = point, search.at(found.x)
         if search.violation(point) == 0:
             return search.line_search(before, point, np.zeros(())), local

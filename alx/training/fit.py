@@ -159,7 +159,7 @@ def fit(
         >>> print(f"{result.params:.2f} {result.loss:.1f} {result.report.feasible}")
         1.00 4.0 True
     """
-    _checks.positive_integers(steps=steps, tries=tries, batch_size=batch_size)
+    _checks.positive_integers(steps=steps, tries=tries, batch_size=1 if batch_size is None else batch_size)
     arrays = None if callable(data) else _as_arrays("data", data)
     sample = _held_out(held_out, data, confidence)
     job = _job(terms, params, optimizer, int(steps), data, arrays, batch_size)
@@ -429,14 +429,12 @@ def _as_arrays(name: str, data: PyTree) -> PyTree:
     """`data` with each pandas column or frame as a NumPy array, checked to hold numbers with a common first axis."""
 
     def convert(path: tuple[Any, ...], leaf: Any) -> Any:
-        array = leaf if isinstance(leaf, Array) else np.asarray(leaf)
-        if (
-            isinstance(array, np.ndarray)
-            and array.dtype.kind in "iu"
-            and np.any(array != array.astype(jnp.result_type(array)))
-        ):
+        if isinstance(leaf, Array):
+            return leaf
+        array = np.asarray(leaf)
+        if array.dtype in (np.int64, np.uint64) and np.any(array != array.astype(jnp.result_type(array), copy=False)):
             raise ValueError(f"{name}{keystr(path)} holds integers that 32 bits cannot. Shift, scale or encode them.")
-        if isinstance(array, Array) or array.dtype.kind not in "OSUTMm":
+        if array.dtype.kind not in "OSUTMm":
             return array
         if not all(issubclass(kind, int | float | np.number | np.bool_) for kind in set(map(type, array.flat))):
             raise TypeError(

@@ -179,7 +179,19 @@ def test_a_projected_optimizer_needs_no_multiplier():
 
 
 @pytest.mark.slow
-def test_a_model_that_finish_refuses_is_returned_with_the_reason_and_no_claim(monkeypatch):
+def test_a_model_that_finish_refuses_is_returned_with_the_reason_and_no_claim():
+    def terms(w, batch):
+        loss, value = regression(w, batch)
+        return loss, alx.Measurement(value, standard_error=0.1)
+
+    dual = alx.at_most(100.0, method=ASCENT)
+    result = alx.fit(terms, jnp.zeros(3), dual, optax.sgd(0.2), 99, (X, Y), held_out=(X, Y), confidence=0.9)
+    close(result.params, np.linalg.lstsq(X, Y)[0], 1e-4)
+    assert result.report.feasible is None and "alx.mean" in result.report.findings[0]
+
+
+@pytest.mark.slow
+def test_a_maximum_that_finish_cannot_pool_is_not_judged_by_the_last_minibatches(monkeypatch):
     def terms(w, batch):
         return regression(w, batch)[0], jnp.max(batch[0] @ w)
 
@@ -397,6 +409,12 @@ def test_finishing_moves_no_leaf_that_the_optimizer_froze():
     result = alx.fit(terms, {"head": 0.0, "body": 0.5}, alx.at_most(1.0, method=ASCENT), optimizer, 5, progress=False)
     assert result.report.restoration.moved and result.params["body"] == 0.5
     close(result.params["head"], 0.5, 0.01)
+
+
+@pytest.mark.parametrize("name", ["steps", "tries"])
+def test_a_count_of_none_is_refused_by_name(name):
+    with pytest.raises(ValueError, match=f"{name} must be a positive integer"):
+        alx.fit(parabola, 0.0, alx.at_most(1.0), optax.sgd(0.1), **{"steps": 5, name: None})
 
 
 def test_integers_that_would_wrap_around_are_refused():
